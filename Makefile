@@ -1,0 +1,47 @@
+# Needs only Python 3.11+ and make. Everything is installed inside the checkout.
+PYTHON ?= python3
+UV_VERSION := 0.13.15
+UV := .tools/uv/bin/uv
+
+.PHONY: install demo test test-tf220 lint lock
+
+install: .venv/installed
+
+demo: .venv/installed
+	.venv/bin/tpu-trainer demo
+
+test: .venv/installed
+	.venv/bin/pytest -n 2 --dist worksteal
+
+# TPUs stop at TensorFlow 2.20, so the engine must pass there too.
+test-tf220: .venv-tf220/installed
+	.venv-tf220/bin/pytest -n 2 --dist worksteal tests/engine tests/estimator
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+COMPILE := $(UV) pip compile pyproject.toml --group dev --universal --python-version 3.11 \
+	--no-header --no-annotate --quiet
+
+lock: $(UV)
+	$(COMPILE) -o requirements/default.lock
+	echo 'tensorflow==2.20.*' | $(COMPILE) -c - -o requirements/tf220.lock
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv==$(UV_VERSION)
+
+define install_from_lock
+	$(UV) venv --quiet --allow-existing --python .tools/uv/bin/python $(@D)
+	$(UV) pip sync --quiet --compile-bytecode --python $(@D) $<
+	$(UV) pip install --quiet --python $(@D) --no-deps --no-build-isolation --editable .
+	touch $@
+endef
+
+.venv/installed: requirements/default.lock pyproject.toml | $(UV)
+	$(install_from_lock)
+
+.venv-tf220/installed: requirements/tf220.lock pyproject.toml | $(UV)
+	$(install_from_lock)

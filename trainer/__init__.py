@@ -1,0 +1,21 @@
+"""TPUEstimator for current TensorFlow. Importing it patches nothing."""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpu_trainer.api import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # The API loads on first use, because the command line must set TensorFlow up before it is
+    # imported. `from tpu_trainer import cli` asks here too, and must not load it.
+    is_private = name.startswith("_") and name != "__all__"
+    if not is_private and importlib.util.find_spec(f"{__name__}.{name}") is None:
+        api = importlib.import_module(f"{__name__}.api")
+        if name == "__all__" or name in api.__all__:
+            return getattr(api, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

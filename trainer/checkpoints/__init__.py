@@ -1,0 +1,20 @@
+"""Saves, checks, chooses, keeps and polls checkpoints, in TensorFlow 1's name-based format."""
+
+from tpu_trainer.checkpoints.directory import (
+    CheckpointDirectory,
+    check_model_dir,
+    checkpoints_iterator,
+    global_step_of,
+    latest_checkpoint,
+)
+from tpu_trainer.checkpoints.snapshot import Snapshot, check_shapes
+
+__all__ = [
+    "CheckpointDirectory",
+    "Snapshot",
+    "check_model_dir",
+    "check_shapes",
+    "checkpoints_iterator",
+    "global_step_of",
+    "latest_checkpoint",
+]

@@ -1,0 +1,40 @@
+"""The contents of one checkpoint."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    names: Sequence[bytes]
+    slices: Sequence[bytes]  # Where each tensor lies in a partitioned variable, else empty.
+    tensors: Sequence[tf.Tensor]
+    meta_graph: bytes
+
+    def write(self, prefix: str) -> None:
+        """Writes `prefix`.meta, .data-* and, last of all, the .index that makes them visible."""
+        with tf.io.gfile.GFile(prefix + ".meta", "wb") as file:
+            file.write(self.meta_graph)
+        with tf_internals.eager(), tf.device("CPU:0"):
+            tf.raw_ops.SaveV2(
+                prefix=prefix,
+                tensor_names=list(self.names),
+                shape_and_slices=list(self.slices),
+                tensors=list(self.tensors),
+            )
+
+
+def check_shapes(checkpoint: str, wanted: Mapping[str, tf.TensorShape]) -> None:
+    """TensorFlow would restore a variable to whatever shape was saved, without a word."""
+    saved = tf.train.load_checkpoint(checkpoint).get_variable_to_shape_map()
+    for name, shape in wanted.items():
+        if name in saved and not shape.is_compatible_with(saved[name]):
+            raise UsageError(
+                f"Variable {name!r} has shape {shape} in the model but {tuple(saved[name])} in "
+                f"{checkpoint}. Use the model that wrote this checkpoint, or a new model_dir."
+            )

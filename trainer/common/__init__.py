@@ -1,0 +1,1 @@
+"""What every layer may import: errors, the logger, and TensorFlow's private API."""

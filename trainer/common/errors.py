@@ -1,0 +1,18 @@
+"""The errors that we raise on purpose. Each message gives the rule, the value and the remedy."""
+
+import numbers
+
+
+class UsageError(ValueError):
+    """An argument, a flag or the data is wrong. The command line exits with status 2."""
+
+
+class UnsupportedError(UsageError, NotImplementedError):
+    """A program asks for something that we do not do."""
+
+
+def check_positive_integer(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer; received {value!r}.")
+    if int(value) <= 0:
+        raise UsageError(f"{name} must be positive; received {value}.")

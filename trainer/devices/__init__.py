@@ -1,0 +1,10 @@
+"""Finds the TPU, the GPUs or the CPU, and makes the strategy that runs on them."""
+
+from tpu_trainer.devices.placement import (
+    Placement,
+    best_local_device,
+    from_strategy,
+    tpu_or_fallback,
+)
+
+__all__ = ["Placement", "best_local_device", "from_strategy", "tpu_or_fallback"]

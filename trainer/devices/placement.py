@@ -1,0 +1,104 @@
+"""Which devices run a job, and how many replicas each of them holds."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.errors import UnsupportedError, UsageError
+from tpu_trainer.devices import tpu
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A strategy, with one or more of our replicas inside each of its own.
+
+    TensorFlow fixes its logical devices when it starts, which is usually before we are called.
+    Sharing a device lets `num_shards=8` mean eight replicas on any machine, at any time.
+    """
+
+    strategy: tf.distribute.Strategy
+    replicas_per_device: int = 1
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(self.strategy.extended.worker_devices)
+
+    @property
+    def replicas(self) -> int:
+        return len(self.devices) * self.replicas_per_device
+
+    @property
+    def kind(self) -> str:
+        """ "TPU", "GPU" or "CPU"."""
+        return str(tf.DeviceSpec.from_string(self.devices[0]).device_type)
+
+    @property
+    def is_tpu(self) -> bool:
+        return self.kind == "TPU"
+
+    @property
+    def host(self) -> str:
+        """The CPU that reads input and runs whatever an accelerator cannot."""
+        first = tf.DeviceSpec.from_string(self.devices[0])
+        return str(first.replace(device_type="CPU", device_index=0).to_string())
+
+    def describe(self) -> str:
+        def counted(count: int, noun: str) -> str:
+            return f"{count} {noun}{'s' * (count != 1)}"
+
+        unit = "TPU core" if self.is_tpu else self.kind
+        return f"{counted(self.replicas, 'replica')} on {counted(len(self.devices), unit)}"
+
+
+def best_local_device() -> Placement:
+    """One replica, on the first GPU or else the CPU."""
+    return _spread(_local_devices(), 1)
+
+
+def tpu_or_fallback(
+    named_tpu: tf.distribute.cluster_resolver.ClusterResolver | str | None, num_shards: int | None
+) -> Placement:
+    """The named TPU; without a name, the local TPU, else all GPUs, else the CPU."""
+    with tf_internals.eager():
+        if not named_tpu and not tpu.is_attached():
+            devices = _local_devices()
+            return _spread(devices, num_shards or len(devices))
+        placement = Placement(tpu.connect(named_tpu or tpu.LOCAL))
+    if num_shards not in (None, placement.replicas):
+        raise UsageError(
+            f"num_shards must equal the TPU's {placement.replicas} cores; received {num_shards}. "
+            "Leave it unset to use them all."
+        )
+    return placement
+
+
+def from_strategy(strategy: tf.distribute.Strategy) -> Placement:
+    """One replica on each device of a program's `train_distribute`."""
+    if isinstance(strategy, tf.distribute.TPUStrategy):
+        return Placement(strategy)
+    name = type(strategy).__name__
+    if not name.startswith(("MirroredStrategy", "OneDeviceStrategy")):
+        raise UnsupportedError(
+            f"train_distribute must run on one machine; received a {name}. "
+            "Use MirroredStrategy, OneDeviceStrategy or TPUStrategy."
+        )
+    # The program's own object may have been made for graph mode, so only its devices are used.
+    devices = strategy.extended.worker_devices
+    return _spread(devices, len(devices))
+
+
+def _local_devices() -> list[str]:
+    with tf_internals.eager():
+        found = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    return [device.name for device in found]
+
+
+def _spread(devices: Sequence[str], replicas: int) -> Placement:
+    """Uses as many devices as can take an equal share of the replicas."""
+    count = max(n for n in range(1, len(devices) + 1) if replicas % n == 0)
+    with tf_internals.eager():
+        if count == 1:
+            return Placement(tf.distribute.OneDeviceStrategy(devices[0]), replicas)
+        return Placement(tf.distribute.MirroredStrategy(devices[:count]), replicas // count)

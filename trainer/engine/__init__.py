@@ -1,0 +1,15 @@
+"""Trace a program once in a `tf.Graph`, lift the wanted parts, and loop over them on any device.
+
+See docs/architecture.md.
+"""
+
+from tpu_trainer.engine.fetching import Fetches
+from tpu_trainer.engine.loop import Loop, LoopResult
+from tpu_trainer.engine.pacing import Pacer
+from tpu_trainer.engine.program.reading import needed_ops
+from tpu_trainer.engine.session import Session
+from tpu_trainer.engine.step import Step
+from tpu_trainer.engine.tracing import Trace, sums_across_replicas, written_variables
+from tpu_trainer.engine.workspace import Workspace
+
+__all__ = ["Fetches", "Loop", "LoopResult", "Pacer", "Session", "Step", "Trace", "Workspace", "needed_ops", "sums_across_replicas", "written_variables",]

@@ -1,0 +1,126 @@
+"""Builds the one `tf.function` that runs many steps of a plan."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tpu_trainer.devices import Placement
+from tpu_trainer.engine.planning import Plan, Watched
+from tpu_trainer.engine.replicas import Values, restore_shapes, run_replicas
+
+
+class _Progress(NamedTuple):
+    """What the loop carries from one step to the next."""
+
+    iterations: tf.Tensor
+    global_step: tf.Tensor
+    repeats: tf.Tensor  # Runs since the global step last changed.
+    exhausted: tf.Tensor
+    stopped: tf.Tensor
+    watched: list[tf.Tensor]
+
+
+def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.ConcreteFunction:
+    """Returns `loop(limits, *externals) -> (counts, watched)`.
+
+    `limits` holds the most iterations to run, the global step at which to stop, and `repeats`.
+    `counts` holds the iterations run, the global step, `repeats`, and whether the input ended.
+    They are tensors so that a loop of any length runs the same code.
+    """
+
+    def loop(limits: tf.Tensor, *externals: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        most, last_step, repeats = tf.unstack(limits)
+        values = dict(zip((ref for ref, _ in plan.externals), externals, strict=True))
+
+        def goes_on(now: _Progress) -> tf.Tensor:
+            return (now.iterations < most) & (now.global_step < last_step) & ~now.stopped
+
+        no = tf.constant(False)
+        blanks = [_blank(each) for each in plan.watched]
+        start = _Progress(tf.constant(0, tf.int64), _read_step(plan), repeats, no, no, blanks)
+        scalar, unknown = tf.TensorShape([]), tf.TensorShape(None)
+        (end,) = tf.while_loop(
+            goes_on,
+            lambda now: [_pull_and_step(placement, plan, dict(values), now)],
+            [start],
+            shape_invariants=[_Progress(*[scalar] * 5, [unknown] * len(blanks))],  # type: ignore[call-arg]
+            parallel_iterations=1,
+        )
+        counts = [end.iterations, end.global_step, end.repeats, tf.cast(end.exhausted, tf.int64)]
+        return tf.stack(counts), end.watched
+
+    specs = [tf.TensorSpec([3], tf.int64), *(spec for _, spec in plan.externals)]
+    return tf.function(loop, autograph=False).get_concrete_function(*specs)
+
+
+def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> Any:
+    """Steps only if every source has a batch.
+
+    A plain `get_next` that fails would still let the ops that need no batch run, the global
+    step's increment among them.
+    """
+    if not plan.sources:
+        return _step(placement, plan, values, now)
+    types = [
+        {
+            "output_types": [spec.dtype for _, spec in source.outputs],
+            "output_shapes": [spec.shape for _, spec in source.outputs],
+        }
+        for source in plan.sources
+    ]
+    with tf.device(placement.host):
+        optionals = [
+            tf.raw_ops.IteratorGetNextAsOptional(iterator=values[source.iterator], **attrs)
+            for source, attrs in zip(plan.sources, types, strict=True)
+        ]
+        present = [tf.raw_ops.OptionalHasValue(optional=optional) for optional in optionals]
+
+    def step() -> _Progress:
+        for source, optional, attrs in zip(plan.sources, optionals, types, strict=True):
+            with tf.device(placement.host):
+                batch = tf.raw_ops.OptionalGetValue(optional=optional, **attrs)
+            values.update(zip((ref for ref, _ in source.outputs), batch, strict=True))
+        return _step(placement, plan, values, now)
+
+    def stop() -> _Progress:
+        return now._replace(exhausted=tf.constant(True), stopped=tf.constant(True))
+
+    return tf.cond(present[0] if len(present) == 1 else tf.reduce_all(present), step, stop)
+
+
+def _step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> _Progress:
+    values |= {ref: variable.primary.handle for ref, variable in plan.variables}
+    if plan.input:
+        with tf.device(placement.host):
+            plan.input.add_call(values)
+        restore_shapes(values, plan.input.outputs, dict(plan.shapes))
+
+    wanted = [ref for _, ref in plan.gathered] + [w.ref for w in plan.watched if w.on_replica]
+    replicas = run_replicas(placement, plan, values, (now.global_step, now.repeats), wanted)
+
+    if plan.host:
+        with tf.device(placement.host):
+            for placeholder, ref in plan.gathered:
+                values[placeholder] = tf.concat([replica[ref] for replica in replicas], 0)
+            plan.host.add_call(values)
+
+    watched = {w.ref: (replicas[0] if w.on_replica else values)[w.ref] for w in plan.watched}
+    global_step = _read_step(plan)
+    return _Progress(
+        iterations=now.iterations + 1,
+        global_step=global_step,
+        repeats=(now.repeats + 1) * tf.cast(tf.equal(global_step, now.global_step), tf.int64),
+        exhausted=now.exhausted,
+        stopped=now.stopped if plan.stop_if is None else tf.reshape(watched[plan.stop_if], []),
+        watched=[watched[each.ref] for each in plan.watched],
+    )
+
+
+def _read_step(plan: Plan) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=plan.global_step.primary.handle, dtype=tf.int64)
+
+
+def _blank(watched: Watched) -> tf.Tensor:
+    if watched.dtype == tf.variant:
+        return tf.raw_ops.OptionalNone()
+    return tf.zeros([], watched.dtype)

@@ -1,0 +1,76 @@
+"""Translates `Session.run`'s fetches and feeds to and from flat lists of tensors."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.engine.program.model import Ref
+
+v1 = tf.compat.v1
+
+
+class Fetches:
+    """Any nest of tensors, variables, ops, their names, and sparse or ragged tensors."""
+
+    def __init__(self, graph: tf.Graph, structure: Any) -> None:
+        self._graph = graph
+        self._structure = structure
+        self.tensors: list[tf.Tensor] = []
+        self.ops: list[tf.Operation] = []
+        self._builders = [self._add(leaf) for leaf in tf.nest.flatten(structure)]
+
+    def rebuild(self, values: list[Any]) -> Any:
+        """Packs one value for each of `tensors` as the fetches were packed."""
+        remaining = iter(values)
+        return tf.nest.pack_sequence_as(self._structure, [b(remaining) for b in self._builders])
+
+    def _add(self, leaf: Any) -> Callable[[Iterator[Any]], Any]:
+        if leaf is None:
+            raise TypeError("A fetch must be a tensor, an op or a name; received None.")
+        if isinstance(leaf, tf.SparseTensor | tf.RaggedTensor | tf.IndexedSlices):
+            make = _value_type(leaf)
+            parts = [(lambda _: None) if part is None else self._add(part) for part in _parts(leaf)]
+            return lambda values: make(*(part(values) for part in parts))
+        element = tf_internals.as_graph_element(self._graph, leaf)
+        if isinstance(element, tf.Operation):
+            self.ops.append(element)
+            return lambda _: None
+        self.tensors.append(element)
+        return next
+
+
+def convert_feeds(graph: tf.Graph, feed_dict: Mapping[Any, Any] | None) -> dict[Ref, tf.Tensor]:
+    """Gives each fed tensor's value as an eager tensor. Call it with eager execution on."""
+    feeds = {}
+    for key, value in (feed_dict or {}).items():
+        if isinstance(key, tf.SparseTensor):
+            feeds |= convert_feeds(graph, dict(zip(_parts(key), value, strict=True)))
+            continue
+        tensor = tf_internals.as_graph_element(graph, key)
+        array = np.asarray(value, dtype=tensor.dtype.as_numpy_dtype)
+        if not tensor.shape.is_compatible_with(array.shape):
+            raise ValueError(
+                f"A value fed to {tensor.name} must have shape {tensor.shape}; "
+                f"received {array.shape}."
+            )
+        feeds[Ref.of(tensor)] = tf.constant(array, tensor.dtype)
+    return feeds
+
+
+def _parts(composite: Any) -> list[Any]:
+    if isinstance(composite, tf.SparseTensor):
+        return [composite.indices, composite.values, composite.dense_shape]
+    if isinstance(composite, tf.RaggedTensor):
+        return [composite.values, composite.row_splits]
+    return [composite.values, composite.indices, composite.dense_shape]
+
+
+def _value_type(composite: Any) -> Callable[..., Any]:
+    if isinstance(composite, tf.SparseTensor):
+        return v1.SparseTensorValue  # type: ignore[no-any-return]
+    if isinstance(composite, tf.RaggedTensor):
+        return v1.ragged.RaggedTensorValue  # type: ignore[no-any-return]
+    return tf_internals.IndexedSlicesValue  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Rewrites of a `Program`, each with one purpose."""

@@ -1,0 +1,207 @@
+"""Moves the state of seeded random ops out of their kernels and into variables that we set.
+
+In a kernel that state is beyond reach: every replica would draw the same numbers, each variant of
+a step would start the stream again, and code that is reused would not. Ops with no seed are left
+alone, since every kernel then picks its own.
+
+One replica gets exactly the numbers that a `Session` draws. Several replicas draw from Philox
+counters set at each step from (seed, op, global step, replica), so a resumed run repeats them.
+"""
+
+import hashlib
+from collections.abc import Collection
+
+import tensorflow as tf
+
+from tpu_trainer.common.log import logger
+from tpu_trainer.engine.program.model import (
+    CONTROL_FLOW,
+    LOOPS,
+    Argument,
+    Node,
+    Program,
+    Ref,
+    VariableSpec,
+    make_constant,
+    make_node,
+)
+
+# The argument, an int64[2], that is different for every step of every replica.
+POSITION = Ref("<random position>")
+
+# Given the same key and counter, these give the same numbers as the op that they replace.
+_EXACT_TWINS = {
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+_OTHER_TWINS = {"RandomShuffle": "StatelessShuffle", "Multinomial": "StatelessMultinomial"}
+_PHILOX, _BEST_FOR_DEVICE = 1, 3
+
+# Philox's state as TensorFlow lays it out: the counter's low and high halves, then the key.
+PhiloxState = tuple[int, int, int]
+
+
+def position(
+    global_step: tf.Tensor, repeats: tf.Tensor, replica: tf.Tensor, replicas: int
+) -> tf.Tensor:
+    """`repeats` counts earlier runs at this global step, as in evaluation or accumulation."""
+    return tf.stack([repeats * 2**40, global_step * replicas + tf.cast(replica, tf.int64)])
+
+
+def is_seeded(node: Node) -> bool:
+    return any(key in node.attrs and node.attrs[key].i for key in ("seed", "seed2"))
+
+
+def control_streams(program: Program, *, per_replica: bool) -> dict[VariableSpec, PhiloxState]:
+    """Rewrites seeded ops. Returns their new variables, each with the state to start it from."""
+    seeds = _rewrite(program, "random_stream", per_replica)
+    streams, prelude = {}, []
+    for handle, (seed, seed2) in seeds.items():
+        spec = VariableSpec(handle.node, tf.int64, (3,))
+        program.arguments[handle] = Argument(tf.resource, spec)
+        streams[spec] = (0, seed2, seed)
+        if per_replica:
+            nodes = _Builder(handle.node)
+            key = nodes.constant([_hash(seed, seed2)], tf.int64)
+            nodes.add("AssignVariableOp", handle, nodes.join(POSITION, key, tf.int64), dtype=tf.int64)
+            prelude += nodes.made
+    _prepend(program, prelude)
+    return streams
+
+
+def key_keras_seeds(program: Program, seed_variables: Collection[str]) -> None:
+    """Sets the counter of each Keras `SeedGenerator` from the step's position."""
+    prelude = []
+    for handle, spec in program.variables().items():
+        if spec.name not in seed_variables:
+            continue
+        nodes = _Builder(f"{handle.node}/keyed")
+        own_seed = nodes.slice(nodes.add("ReadVariableOp", handle, dtype=spec.dtype), 0, 1, spec.dtype)
+        counter = nodes.add(
+            "StatelessRandomUniformIntV2",
+            nodes.constant([1], tf.int32),
+            nodes.constant([0], tf.uint64),
+            nodes.add("Bitcast", POSITION, T=tf.int64, type=tf.uint64),
+            nodes.constant(_PHILOX, tf.int32),
+            nodes.constant(0, spec.dtype),
+            nodes.constant(2**30, spec.dtype),  # Keras narrows seeds to int32 and counts upwards.
+            dtype=spec.dtype,
+            Tshape=tf.int32,
+        )
+        state = nodes.join(own_seed, counter, spec.dtype)
+        nodes.add("AssignVariableOp", handle, state, dtype=spec.dtype)
+        prelude += nodes.made
+    _prepend(program, prelude)
+
+
+class _Builder:
+    """Collects new nodes under one name."""
+
+    def __init__(self, scope: str) -> None:
+        self._scope = scope
+        self.made: list[Node] = []
+
+    def add(self, op: str, *inputs: Ref, **attrs: object) -> Ref:
+        self.made.append(make_node(f"{self._scope}/{op}_{len(self.made)}", op, inputs, **attrs))
+        return self.made[-1].ref
+
+    def constant(self, value: object, dtype: tf.DType) -> Ref:
+        self.made.append(make_constant(f"{self._scope}/Const_{len(self.made)}", value, dtype))
+        return self.made[-1].ref
+
+    def slice(self, vector: Ref, start: int, size: int, dtype: tf.DType) -> Ref:
+        bounds = self.constant([start], tf.int32), self.constant([size], tf.int32)
+        return self.add("Slice", vector, *bounds, T=dtype, Index=tf.int32)
+
+    def join(self, left: Ref, right: Ref, dtype: tf.DType) -> Ref:
+        axis = self.constant(0, tf.int32)
+        return self.add("ConcatV2", left, right, axis, N=2, T=dtype, Tidx=tf.int32)
+
+
+def _prepend(program: Program, prelude: list[Node]) -> None:
+    if prelude:
+        program.arguments[POSITION] = Argument(tf.int64)
+        program.nodes = prelude + program.nodes
+
+
+def _hash(seed: int, seed2: int) -> int:
+    digest = hashlib.sha256(f"{seed},{seed2}".encode()).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def _rewrite(program: Program, scope: str, per_replica: bool) -> dict[Ref, tuple[int, int]]:
+    """Returns the handles that `program` now needs as arguments, with their ops' seeds."""
+    seeds, nodes = {}, []
+    for node in program.nodes:
+        path = f"{scope}/{node.name}"
+        if node.op in CONTROL_FLOW:
+            inner: dict[Ref, tuple[int, int]] = {}
+            for index, body in enumerate(node.all_bodies()):
+                inner |= _rewrite(body, f"{path}/{index}", per_replica)
+            if inner:
+                _pass_into_bodies(node, list(inner))
+            seeds |= inner
+        elif is_seeded(node):
+            if node.op in _EXACT_TWINS or (per_replica and node.op in _OTHER_TWINS):
+                seeds[Ref(path)] = node.attrs["seed"].i, node.attrs["seed2"].i
+                nodes += _make_stateless(node, Ref(path))
+            elif per_replica:
+                logger.warning(
+                    "%s (%s) ignores its seed, with which every replica would draw the same "
+                    "numbers. Use a tf.random.stateless_* op to make it repeatable.",
+                    node.name,
+                    node.op,
+                )
+                node.attrs = {k: v for k, v in node.attrs.items() if k not in ("seed", "seed2")}
+        nodes.append(node)
+    program.nodes = nodes
+    return seeds
+
+
+def _pass_into_bodies(node: Node, handles: list[Ref]) -> None:
+    node.add_operands(dict.fromkeys(handles, tf.resource))
+    for body in node.all_bodies():
+        body.arguments |= dict.fromkeys(handles, Argument(tf.resource))
+        if body.header is not None:
+            body.header.attr.pop("_input_shapes", None)
+    if node.op in LOOPS:
+        node.bodies["body"][0].results += handles
+
+
+def _make_stateless(node: Node, handle: Ref) -> list[Node]:
+    """Turns `node` into its stateless twin, and returns the nodes that the twin needs."""
+    nodes = _Builder(f"{node.name}/stream")
+    first, *others = node.inputs
+    first_dtype = tf.as_dtype(node.attrs["T"].type)
+    if node.op in _EXACT_TWINS:
+        # A stateful kernel skips ahead by its output's size, and so does RngReadAndSkip.
+        dims = nodes.add("Cast", first, SrcT=first_dtype, DstT=tf.int64)
+        size = nodes.add("Prod", dims, nodes.constant([0], tf.int32), T=tf.int64, Tidx=tf.int32)
+        skip = nodes.add("Cast", size, SrcT=tf.int64, DstT=tf.uint64)
+    else:
+        skip = nodes.constant(2**20, tf.uint64)
+    state = nodes.add("RngReadAndSkip", handle, nodes.constant(_PHILOX, tf.int32), skip)
+    counter, key = (
+        nodes.add("Bitcast", nodes.slice(state, start, size, tf.int64), T=tf.int64, type=tf.uint64)
+        for start, size in ((0, 2), (2, 1))
+    )
+    source = [key, counter, nodes.constant(_BEST_FOR_DEVICE, tf.int32)]
+
+    if node.op in _EXACT_TWINS:
+        twin = make_node(
+            node.name, _EXACT_TWINS[node.op], [first, *source, *others],
+            dtype=node.outputs[0], Tshape=first_dtype,
+        )  # fmt: skip
+    elif node.op == "RandomShuffle":
+        twin = make_node(node.name, _OTHER_TWINS[node.op], [first, *source], T=first_dtype)
+    else:
+        pair = nodes.constant([2], tf.int32)
+        seed = nodes.add("StatelessRandomUniformFullIntV2", pair, *source, dtype=tf.int32, Tshape=tf.int32)
+        twin = make_node(
+            node.name, _OTHER_TWINS[node.op], [first, *others, seed],
+            T=first_dtype, Tseed=tf.int32, output_dtype=node.outputs[0],
+        )  # fmt: skip
+    node.op, node.inputs, node.attrs = twin.op, twin.inputs, twin.attrs
+    return nodes.made

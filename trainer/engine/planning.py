@@ -1,0 +1,228 @@
+"""Turns a `Step` into a `Plan`: lifted functions, and the wiring between them."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+
+import tensorflow as tf
+
+from tpu_trainer.common.errors import UnsupportedError, UsageError
+from tpu_trainer.engine.passes import hoisting, ordering, placing, randomness, staging
+from tpu_trainer.engine.program import reading
+from tpu_trainer.engine.program.lifting import Lifted
+from tpu_trainer.engine.program.model import Program, Ref
+from tpu_trainer.engine.state import State
+from tpu_trainer.engine.step import Step
+from tpu_trainer.engine.workspace import ReplicatedVariable
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """An iterator's `get_next`. The loop does it itself, so that it can see the input end."""
+
+    iterator: Ref
+    outputs: tuple[tuple[Ref, tf.TensorSpec], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class LiftedStage:
+    function: Lifted
+    sums: tuple[staging.Sum, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Watched:
+    """A tensor whose last value the loop returns."""
+
+    ref: Ref
+    dtype: tf.DType
+    on_replica: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that compiled code depends on. It refers to no graph, and equal plans share code."""
+
+    sources: tuple[Source, ...]
+    input: Lifted | None
+    scattered: tuple[tuple[Ref, tuple[Ref, ...]], ...]  # As `Step.replica_inputs`.
+    stages: tuple[LiftedStage, ...]
+    gathered: tuple[tuple[Ref, Ref], ...]  # As `Step.host_inputs`.
+    host: Lifted | None
+    watched: tuple[Watched, ...]
+    stop_if: Ref | None  # One of `watched`.
+    global_step: ReplicatedVariable
+    variables: tuple[tuple[Ref, ReplicatedVariable], ...]
+    externals: tuple[tuple[Ref, tf.TensorSpec], ...]  # Feeds, iterators, tables: passed per call.
+    shapes: tuple[tuple[Ref, tf.TensorSpec], ...]  # Of the tensors that pass between functions.
+
+
+class Parts:
+    """Which of a step's ops run before the replicas, on them, and after them."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self.host_placeholders = {Ref.of(placeholder) for placeholder, _ in step.host_inputs}
+        self.batches = [tensor for _, tensors in step.replica_inputs for tensor in tensors]
+        self.sent = [tensor for _, tensor in step.host_inputs]
+        self.reports = [*step.reports, *([] if step.stop_if is None else [step.stop_if])]
+        self.input_ops = set(reading.needed_ops(self.batches))
+        self.replica_ops = set(reading.needed_ops([*step.replica_ops, *self.sent]))
+        self.replica_ops.update(placeholder.op for placeholder, _ in step.replica_inputs)
+        self.host_ops = set(reading.needed_ops([*step.host_ops, *self.reports]))
+        self.host_ops.update(placeholder.op for placeholder, _ in step.host_inputs)
+        self.all_ops = self.input_ops | self.replica_ops | self.host_ops
+
+    def on_replica(self, tensor: tf.Tensor) -> bool:
+        return self._step.is_whole or (tensor.op in self.replica_ops and tensor.op not in self.host_ops)
+
+
+def frontier(
+    wanted: Iterable[tf.Tensor | tf.Operation], already_run: Collection[tf.Operation]
+) -> list[tf.Tensor]:
+    """The outputs of ops already run from which `wanted` can be computed."""
+    found: dict[Ref, tf.Tensor] = {}
+    seen: set[tf.Operation] = set()
+    pending = list(wanted)
+    while pending:
+        item = pending.pop()
+        op = item if isinstance(item, tf.Operation) else item.op
+        if op in already_run and op.type != "Const":
+            if item is not op:
+                found[Ref.of(item)] = item
+        elif op not in seen:
+            seen.add(op)
+            pending += [*op.inputs, *op.control_inputs]
+    return [found[ref] for ref in sorted(found)]
+
+
+def make_plan(
+    state: State,
+    step: Step,
+    parts: Parts,
+    watch: Sequence[tf.Tensor],
+    extra_ops: Sequence[tf.Operation],
+    fed: Collection[Ref],
+) -> Plan:
+    """Plans `step` so that it also returns `watch`, runs `extra_ops` and accepts `fed`."""
+    watch = [*parts.reports, *watch]
+    from_replica = [tensor for tensor in watch if parts.on_replica(tensor)]
+    from_host = [tensor for tensor in watch if not parts.on_replica(tensor)]
+    replica_ops = [*step.replica_ops, *extra_ops]
+    sources = _sources([*replica_ops, *watch] if step.is_whole else parts.batches, fed)
+    pulled = [ref for source in sources for ref, _ in source.outputs]
+
+    before = after = None
+    if step.is_whole:
+        scattered: list[tuple[Ref, tuple[Ref, ...]]] = [(ref, (ref,)) for ref in pulled]
+    else:
+        scattered = [(Ref.of(p), tuple(map(Ref.of, ts))) for p, ts in step.replica_inputs]
+        passed_on = frontier([*step.host_ops, *from_host], parts.input_ops)
+        before = reading.read_graph([*parts.batches, *passed_on], fed={*fed, *pulled})
+        given = {*fed, *parts.host_placeholders, *map(Ref.of, passed_on)}
+        after = reading.read_graph(from_host, step.host_ops, given, already_run=parts.input_ops)
+        _order(state, before)
+        _order(state, after)
+    given = {*fed, *(ref for ref, _ in scattered)}
+    model = reading.read_graph([*parts.sent, *from_replica], replica_ops, given)
+    stages = _stages(state, model)
+    if after is not None:
+        _check_host_writes(state, model, after)
+
+    programs = [program for program in (before, model, after) if program is not None]
+    variables = {ref: spec for program in programs for ref, spec in program.variables().items()}
+    resources = {source.iterator for source in sources} | {
+        ref
+        for program in programs
+        for ref, argument in program.arguments.items()
+        if argument.dtype == tf.resource and ref not in variables
+    }
+    crossing = [each.value for stage in stages for each in stage.sums]
+    crossing += map(Ref.of, [*parts.batches, *parts.sent])
+    return Plan(
+        sources=sources,
+        input=None if before is None else state.lift(before),
+        scattered=tuple(scattered),
+        stages=stages,
+        gathered=tuple((Ref.of(p), Ref.of(tensor)) for p, tensor in step.host_inputs),
+        host=None if after is None else state.lift(after),
+        watched=tuple(Watched(Ref.of(t), t.dtype, parts.on_replica(t)) for t in watch),
+        stop_if=None if step.stop_if is None else Ref.of(step.stop_if),
+        global_step=state.variable(reading.variable_spec(step.global_step.handle.op)),
+        variables=tuple((ref, state.variable(spec)) for ref, spec in variables.items()),
+        externals=_specs(state.trace.graph, sorted({*resources, *fed})),
+        shapes=_specs(state.trace.graph, crossing),
+    )
+
+
+def _sources(
+    wanted: Sequence[tf.Tensor | tf.Operation], fed: Collection[Ref]
+) -> tuple[Source, ...]:
+    return tuple(
+        Source(Ref.of(op.inputs[0]), _specs(op.graph, map(Ref.of, op.outputs)))
+        for op in reading.needed_ops(wanted, fed)
+        if op.type in ("IteratorGetNext", "IteratorGetNextSync")
+        and reading.is_resource_source(op.inputs[0].op)
+        and not any(Ref.of(tensor) in fed for tensor in op.outputs)
+    )
+
+
+def _specs(graph: tf.Graph, refs: Iterable[Ref]) -> tuple[tuple[Ref, tf.TensorSpec], ...]:
+    """What the graph knows of each tensor. It knows nothing of those that a pass made."""
+    specs = []
+    for ref in refs:
+        try:
+            tensor = graph.get_tensor_by_name(str(ref))
+        except KeyError:
+            continue
+        specs.append((ref, tf.TensorSpec(tensor.shape, tensor.dtype)))
+    return tuple(specs)
+
+
+def _order(state: State, program: Program) -> None:
+    # A Session starts a read that waits for nothing at once, so TF1 code sees the value from
+    # before the step, wherever the read was written. Keras 3 expects the order of writing.
+    variables = program.variables()
+    early_reads = [
+        node.name
+        for node in program.nodes
+        if node.op == "ReadVariableOp"
+        and not node.after
+        and node.inputs[0] in variables
+        and variables[node.inputs[0]].name not in state.trace.ordered_variables
+    ]
+    ordering.order(program, first=early_reads)
+    state.check_initialized(program)
+
+
+def _stages(state: State, model: Program) -> tuple[LiftedStage, ...]:
+    placement = state.placement
+    state.start_streams(randomness.control_streams(model, per_replica=placement.replicas > 1))
+    randomness.key_keras_seeds(model, state.trace.keras_seed_variables)
+    _order(state, model)
+    if placement.is_tpu or len(placement.devices) > 1:
+        placing.forget_devices(model)
+    if placement.is_tpu:
+        placing.prepare_for_tpu(model, state.trace.outside_compilation_ops())
+        return (LiftedStage(state.lift(model), ()),)
+    if placement.replicas == 1:
+        staging.drop_sums(model)
+        return (LiftedStage(state.lift(model), ()),)
+    hoisting.hoist_sums(model)
+    stages = staging.cut(model)
+    for each in (each for stage in stages for each in stage.sums):
+        if sorted(replica for group in each.groups for replica in group) != [*range(placement.replicas)]:
+            raise UsageError(
+                f"The group_assignment of {each.total.node!r} must name each of the "
+                f"{placement.replicas} replicas once; received {[list(g) for g in each.groups]}."
+            )
+    return tuple(LiftedStage(state.lift(stage.program), tuple(stage.sums)) for stage in stages)
+
+
+def _check_host_writes(state: State, model: Program, host: Program) -> None:
+    shared = ordering.written_resources(host) & model.variables().keys()
+    if shared and state.placement.replicas > 1:
+        raise UnsupportedError(
+            "A host_call or metric_fn may not write a variable that the model uses, since only "
+            f"one replica would see it; it writes {sorted(ref.node for ref in shared)}. "
+            "Make the write part of train_op."
+        )

@@ -1,0 +1,160 @@
+"""Reads the wanted part of a `tf.Graph`, and the functions that it calls, into a `Program`."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.errors import UnsupportedError, UsageError
+from tpu_trainer.engine.program.model import (
+    Argument,
+    AttrValue,
+    Node,
+    Program,
+    Ref,
+    VariableSpec,
+    attr_value,
+    output_slots,
+)
+
+# Hints for building a graph. They hold per-process counters, which would make equal programs
+# look different, or name nodes that a cut may leave behind.
+_BUILD_TIME_ATTRS = ("_class", "_gradient_op_type", "forward_function_name", "backward_function_name")
+
+
+def is_resource_source(op: tf.Operation) -> bool:
+    """Whether `op` names state that outlives a run: a variable, a table, an iterator, a queue."""
+    if op.type == "MutableDenseHashTableV2":
+        return True
+    return not op.inputs and len(op.outputs) == 1 and op.outputs[0].dtype == tf.resource
+
+
+def variable_spec(handle_op: tf.Operation) -> VariableSpec:
+    shape = tf.TensorShape(handle_op.get_attr("shape"))
+    dims = None if shape.rank is None else tuple(shape.as_list())
+    name = handle_op.get_attr("shared_name").decode() or handle_op.name
+    return VariableSpec(name, handle_op.get_attr("dtype"), dims)
+
+
+def needed_ops(
+    wanted: Iterable[tf.Tensor | tf.Operation],
+    fed: Collection[Ref] = (),
+    already_run: Collection[tf.Operation] = (),
+) -> list[tf.Operation]:
+    """The ops that must run to give `wanted`, in the order of their creation."""
+    needed: set[tf.Operation] = set()
+    pending = list(wanted)
+    while pending:
+        item = pending.pop()
+        op = item if isinstance(item, tf.Operation) else item.op
+        if op in needed or is_resource_source(op) or (item is op and op in already_run):
+            continue
+        tensors = op.outputs if item is op else [item]
+        if fed and tensors and all(Ref.of(tensor) in fed for tensor in tensors):
+            continue
+        needed.add(op)
+        pending += [*op.inputs, *op.control_inputs]
+    return sorted(needed, key=tf_internals.creation_index)
+
+
+def read_graph(
+    results: Sequence[tf.Tensor],
+    effects: Sequence[tf.Operation] = (),
+    fed: Collection[Ref] = (),
+    already_run: Collection[tf.Operation] = (),
+) -> Program:
+    """Reads what `results` and `effects` need. Resources and fed tensors become arguments.
+
+    A control dependency on an op that has `already_run` is taken as met.
+    """
+    ops = needed_ops([*results, *effects], fed, already_run)
+    names = {op.name for op in ops}
+    arguments = {}
+    for tensor in [*(tensor for op in ops for tensor in op.inputs), *results]:
+        ref = Ref.of(tensor)
+        if ref in fed or ref.node not in names:
+            is_variable = tensor.op.type == "VarHandleOp"
+            arguments[ref] = Argument(tensor.dtype, variable_spec(tensor.op) if is_variable else None)
+    nodes = [read_op(op, names) for op in ops]
+    kept_effects = [op.name for op in effects if op.name in names]
+    return Program(arguments, nodes, [Ref.of(tensor) for tensor in results], kept_effects)
+
+
+def read_op(op: tf.Operation, present: Collection[str] = ()) -> Node:
+    """Reads one op, with those of its control inputs that are `present`."""
+    if op.type == "Placeholder":
+        raise UsageError(
+            f"Placeholder {op.name!r} is needed, but nothing feeds it. Feed it from a hook's "
+            "before_run. A host_call or metric_fn must get the model's tensors as arguments."
+        )
+    outputs = [tensor.dtype for tensor in op.outputs]
+    if any(dtype != dtype.base_dtype for dtype in outputs):
+        raise UnsupportedError(
+            f"{op.name!r} is a {op.type}, which holds state by reference. "
+            "Make it with tf.get_variable or tf.Variable, not from a GraphDef or a raw op."
+        )
+    node = _read_node_def(op.graph, op.node_def)
+    node.inputs = [Ref.of(tensor) for tensor in op.inputs]
+    node.after = [before.name for before in op.control_inputs if before.name in present]
+    node.outputs = outputs
+    return node
+
+
+def read_function(graph: tf.Graph, name: str) -> Program:
+    definition = tf_internals.function_def(graph, name)
+    refs = {arg.name: Ref(f"<{arg.name}>") for arg in definition.signature.input_arg}
+    arguments = {
+        refs[arg.name]: Argument(tf.as_dtype(arg.type)) for arg in definition.signature.input_arg
+    }
+    nodes = [_read_node_def(graph, node_def) for node_def in definition.node_def]
+    for node, node_def in zip(nodes, definition.node_def, strict=True):
+        slots = output_slots(node.op, node.attrs)
+        node.outputs = [dtype for _, dtype in slots]
+        slot_names = [slot for slot, _ in slots]
+        if node.op != node_def.op:
+            called = tf_internals.function_def(graph, node_def.op).signature
+            slot_names = [f"{output.name}:0" for output in called.output_arg]
+        refs |= {f"{node.name}:{slot}": Ref(node.name, i) for i, slot in enumerate(slot_names)}
+    names = {node.name for node in nodes}
+    for node, node_def in zip(nodes, definition.node_def, strict=True):
+        node.inputs = [refs[text] for text in node_def.input if not text.startswith("^")]
+        node.after = [text[1:] for text in node_def.input if text[0] == "^" and text[1:] in names]
+    results = [refs[definition.ret[output.name]] for output in definition.signature.output_arg]
+    header = tf_internals.FunctionDef(attr=definition.attr, arg_attr=definition.arg_attr)
+    for key in _BUILD_TIME_ATTRS:
+        header.attr.pop(key, None)
+    return Program(arguments, nodes, results, sorted(definition.control_ret.values()), header)
+
+
+def _read_node_def(graph: tf.Graph, node_def: tf.compat.v1.NodeDef) -> Node:
+    """Reads all but a node's edges and outputs, which graphs and functions spell differently."""
+    node = Node(node_def.name, node_def.op, [], [], {}, device=_without_job(node_def.device))
+    for key, value in node_def.attr.items():
+        if key in _BUILD_TIME_ATTRS:
+            continue
+        node.attrs[key] = value
+        functions = [value.func] if value.HasField("func") else value.list.func
+        if functions:
+            node.bodies[key] = [read_function(graph, function.name) for function in functions]
+    if tf_internals.op_def(node.op) is None:
+        _make_call_explicit(graph, node)
+    return node
+
+
+def _make_call_explicit(graph: tf.Graph, node: Node) -> None:
+    """A `Defun` is called by using its name as the op. One way to call is enough for us."""
+    body = read_function(graph, node.op)
+    dtypes = body.dtypes()
+    node.attrs = {
+        "Tin": attr_value([argument.dtype for argument in body.arguments.values()]),
+        "Tout": attr_value([dtypes[ref] for ref in body.results]),
+        "f": AttrValue(func=tf.compat.v1.NameAttrList(name=node.op)),
+    }
+    node.op, node.bodies = "StatefulPartitionedCall", {"f": [body]}
+
+
+def _without_job(device: str) -> str:
+    if not device:
+        return device
+    spec = tf.DeviceSpec.from_string(device)
+    return str(spec.replace(job=None, replica=None, task=None).to_string())

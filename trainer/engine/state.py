@@ -1,0 +1,117 @@
+"""The live state behind a traced graph: its variables, tables, iterators and writers."""
+
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import Iterable, Mapping
+
+import tensorflow as tf
+
+from tpu_trainer.engine.passes import ordering
+from tpu_trainer.engine.passes.randomness import PhiloxState, is_seeded
+from tpu_trainer.engine.program import lifting, reading
+from tpu_trainer.engine.program.model import CONTROL_FLOW, AttrValue, Program, Ref, VariableSpec
+from tpu_trainer.engine.tracing import Trace
+from tpu_trainer.engine.workspace import ReplicatedVariable, Workspace
+
+_ITERATORS = ("IteratorV2", "Iterator", "OneShotIterator")
+# The ops that may be the first to touch a variable that has no value yet.
+_NEED_NO_VALUE = CONTROL_FLOW | {"AssignVariableOp", "VarIsInitializedOp"}
+
+
+class State:
+    """Makes each resource when a program first needs it. Use it with eager execution on."""
+
+    def __init__(self, trace: Trace, workspace: Workspace) -> None:
+        self.trace = trace
+        self.workspace = workspace
+        self.placement = workspace.placement
+        self.initialized: set[str] = set()
+        self._id = uuid.uuid4().hex
+        self._resources: dict[tuple[str, str], tf.Tensor] = {}
+        self._cleanup = contextlib.ExitStack()
+        self._functions: list[lifting.Lifted] = []
+
+    def close(self) -> None:
+        self._cleanup.close()
+        self._resources.clear()
+        self._functions.clear()
+        self.workspace.end_session()
+
+    def lift(self, program: Program) -> lifting.Lifted:
+        """Lifts `program`, reusing the last session's kernels unless they hold state."""
+        if any(is_seeded(node) or "Dataset" in node.op for node in program.walk()):
+            self._functions.append(lifting.lift(program, salt=self._id))
+            return self._functions[-1]
+        lifted = lifting.lift(program)
+        return self.workspace.reuse(lifted, lambda: lifted)
+
+    def variable(self, spec: VariableSpec) -> ReplicatedVariable:
+        return self.workspace.variable(spec, on_host=spec.name in self.trace.host_variables)
+
+    def start_streams(self, streams: Mapping[VariableSpec, PhiloxState]) -> None:
+        """Starts each random stream once a session, however many variants of a step share it."""
+        for spec, start in streams.items():
+            if spec.name not in self.initialized:
+                self.variable(spec).primary.assign(tf.constant(start, tf.int64))
+                self.note_written([spec])
+
+    def note_written(self, specs: Iterable[VariableSpec]) -> None:
+        """Spreads a write made to replica 0's copies."""
+        for spec in specs:
+            self.variable(spec).broadcast()
+            self.initialized.add(spec.name)
+
+    def check_initialized(self, program: Program) -> None:
+        """Storage is reused, so a variable that nobody set would otherwise hold a stale value."""
+        unset = {ref: s.name for ref, s in program.variables().items() if s.name not in self.initialized}
+        missing = []
+        for node in program.nodes if unset else ():
+            for ref in node.inputs:
+                if ref not in unset or node.op == "VarIsInitializedOp":
+                    continue
+                name = unset.pop(ref)
+                if node.op not in _NEED_NO_VALUE:
+                    missing.append(name)
+        if missing:
+            raise tf.errors.FailedPreconditionError(
+                None,
+                None,
+                f"A variable must be initialized or restored before it is read; these were not: "
+                f"{', '.join(missing)}. Check the Scaffold's init_op and saver.",
+            )
+
+    def resource(self, ref: Ref) -> tf.Tensor:
+        """The handle of a resource other than a variable."""
+        op = self.trace.graph.get_operation_by_name(ref.node)
+        shared_name = op.node_def.attr.get("shared_name", AttrValue()).s.decode()
+        key = op.type, shared_name or op.name
+        if key not in self._resources:
+            with tf.device(self.placement.host):
+                make = self._make_iterator if op.type in _ITERATORS else self._make_resource
+                self._resources[key] = make(op)
+        return self._resources[key]
+
+    def _make_iterator(self, op: tf.Operation) -> tf.Tensor:
+        types, shapes = op.get_attr("output_types"), op.get_attr("output_shapes")
+        handle = tf.raw_ops.AnonymousIteratorV3(output_types=types, output_shapes=shapes)
+        if op.type == "OneShotIterator":
+            factory = reading.read_function(op.graph, op.get_attr("dataset_factory").name)
+            (dataset,) = self.lift(factory).run({})
+            tf.raw_ops.MakeIterator(dataset=dataset, iterator=handle)
+        return handle
+
+    def _make_resource(self, op: tf.Operation) -> tf.Tensor:
+        program = reading.read_graph(list(op.inputs))
+        node = reading.read_op(op)
+        if any(attr.name == "shared_name" for attr in op.op_def.attr):
+            # The runtime finds resources by name, and other sessions have the same graph.
+            unique = AttrValue(s=f"{op.name}_{self._id}".encode())
+            node.attrs = {**node.attrs, "shared_name": unique}
+        program = dataclasses.replace(program, nodes=[*program.nodes, node], results=[node.ref])
+        ordering.order(program)
+        self._functions.append(lifting.lift(program, salt=self._id))
+        (handle,) = self._functions[-1].run({})
+        # Destroying a summary writer also flushes it.
+        self._cleanup.callback(tf.raw_ops.DestroyResourceOp, resource=handle)
+        return handle

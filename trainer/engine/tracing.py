@@ -1,0 +1,188 @@
+"""The graph in which a program's functions are called, and what we note while they run."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.engine.passes.ordering import writes_input
+from tpu_trainer.engine.program.reading import needed_ops, read_op, variable_spec
+from tpu_trainer.engine.passes.staging import SUM, has_sums
+from tpu_trainer.engine.program.model import CONTROL_FLOW, Program
+
+v1 = tf.compat.v1
+
+_KERAS_FOLDER = os.path.dirname(keras.__file__) + os.sep
+_TF_KERAS_FOLDER = f"{os.sep}tf_keras{os.sep}"
+# A write made under one of these Keras methods belongs to the step, whatever its value.
+_KERAS_STEP_METHODS = frozenset({"__call__", "apply", "update_state"})
+
+
+class Trace:
+    """A real `tf.Graph`, so that collections, names and scaffolds mean what they always did."""
+
+    def __init__(self, seed: int | None) -> None:
+        self.graph = tf.Graph()
+        self.graph.seed = seed
+        self.host_variables: set[str] = set()
+        self.keras_seed_variables: set[str] = set()
+        self.keras_step_counters: set[str] = set()
+        # Variables whose ops must run in the order written, because Keras 3 writes them.
+        self.ordered_variables: set[str] = set()
+        # Such as `set_weights`: to be run after the initializers, not at every step.
+        self.keras_setup_ops: list[tf.Operation] = []
+        self._keras_variables: set[str] = set()
+        self._initializers: set[tf.Operation] = set()
+        self._ops_examined = 0
+        self._on_host = False
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Makes the graph the default, with the variables and control flow that we can lift."""
+        had_control_flow_v2 = v1.control_flow_v2_enabled()
+        v1.enable_control_flow_v2()
+        try:
+            with (
+                self.graph.as_default(),
+                tf.variable_creator_scope(self._create_variable),
+                tf_internals.fresh_keras_state(self.graph.seed),
+            ):
+                yield
+        finally:
+            if not had_control_flow_v2:
+                v1.disable_control_flow_v2()
+
+    @contextlib.contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Variables made here exist once, on the host, not once per replica."""
+        previous, self._on_host = self._on_host, True
+        try:
+            yield
+        finally:
+            self._on_host = previous
+
+    def take_keras_updates(self) -> list[tf.Operation]:
+        """The writes that Keras 3 has made since the last call.
+
+        Layers, optimizers and metrics expect every write to run, and return no op to ask for it.
+        """
+        ops = self.graph.get_operations()
+        fresh, self._ops_examined = ops[self._ops_examined :], len(ops)
+        updates = []
+        for op in fresh:
+            written = written_variables([op])
+            if not written or op in self._initializers:
+                continue
+            methods = {f.name for f in op.traceback if f.filename.startswith(_KERAS_FOLDER)}
+            # A conditional or a tf.function hides the frames of the layers inside it.
+            wraps_keras = op.type in CONTROL_FLOW and written & self._keras_variables
+            if not methods and not wraps_keras:
+                continue
+            self.ordered_variables |= written
+            if methods.isdisjoint(_KERAS_STEP_METHODS) and _assigns_a_constant(op):
+                self.keras_setup_ops.append(op)
+            else:
+                updates.append(op)
+        return updates
+
+    def forgotten_layer_updates(self, step_ops: Iterable[tf.Operation]) -> list[str]:
+        """The variables that `tf.layers` or tf-keras meant to update, but `step_ops` do not."""
+        reached = needed_ops(step_ops)
+        listed = [getattr(item, "op", item) for item in self.graph.get_collection(v1.GraphKeys.UPDATE_OPS)]
+        meant = written_variables(needed_ops(op for op in listed if isinstance(op, tf.Operation)))
+        meant |= written_variables(
+            op
+            for op in self.graph.get_operations()
+            if op not in self._initializers
+            and written_variables([op])
+            and any(_TF_KERAS_FOLDER in f.filename and f.name == "call" for f in op.traceback)
+        )
+        return sorted(meant - written_variables(reached))
+
+    def outside_compilation_ops(self) -> set[str]:
+        """Names the ops made under `outside_compilation`, which leaves no mark in a plain graph."""
+        return {
+            op.name
+            for op in self.graph.get_operations()
+            if any(frame.name == "outside_compilation" for frame in op.traceback)
+        }
+
+    def _create_variable(self, create: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+        kwargs["use_resource"] = True
+        owners = _keras_callers()
+        wrapper = next((owner for owner in owners if isinstance(owner, keras.Variable)), None)
+        if wrapper is None:
+            variable = create(**kwargs)
+        else:
+            # Name scopes are numbered by how often they were entered, which differs between
+            # training and evaluation. Keras's own path does not.
+            with v1.get_default_graph().name_scope(None):
+                variable = create(**{**kwargs, "name": wrapper.path})
+        if not tf.is_symbolic_tensor(variable.handle) or variable.graph is not self.graph:
+            return variable
+        name = variable_spec(variable.handle.op).name
+        self._initializers.add(variable.initializer)
+        if self._on_host:
+            self.host_variables.add(name)
+        if wrapper is not None:
+            tf_internals.remember_keras_variable(variable, wrapper)
+            self._note_keras_variable(variable, name, wrapper.name, owners)
+        return variable
+
+    def _note_keras_variable(
+        self, variable: tf.Variable, name: str, role: str, owners: list[object]
+    ) -> None:
+        self._keras_variables.add(name)
+        in_optimizer = any(isinstance(owner, tf_internals.BaseOptimizer) for owner in owners)
+        in_metric = any(isinstance(owner, keras.metrics.Metric) for owner in owners)
+        is_seed = role == "seed_generator_state"
+        if is_seed:
+            self.keras_seed_variables.add(name)
+        if in_optimizer and role == "iteration":
+            self.keras_step_counters.add(name)
+        # These stay out of checkpoints. A saved rate would override the one that model_fn asks
+        # for, and the others need not exist in every mode.
+        if is_seed or in_metric or (in_optimizer and role == "learning_rate"):
+            saved = self.graph.get_collection_ref(v1.GraphKeys.GLOBAL_VARIABLES)
+            saved[:] = [other for other in saved if other is not variable]
+            self.graph.add_to_collection(v1.GraphKeys.LOCAL_VARIABLES, variable)
+
+
+def written_variables(ops: Iterable[tf.Operation]) -> set[str]:
+    return {
+        variable_spec(tensor.op).name
+        for op in ops
+        for index, tensor in enumerate(op.inputs)
+        if tensor.op.type == "VarHandleOp" and writes_input(op.type, op.node_def.attr, index)
+    }
+
+
+def sums_across_replicas(ops: Sequence[tf.Operation]) -> bool:
+    return has_sums(Program({}, [read_op(op) for op in needed_ops(ops) if _may_sum(op)], [], []))
+
+
+def _may_sum(op: tf.Operation) -> bool:
+    return op.type == SUM or op.type in CONTROL_FLOW
+
+
+def _assigns_a_constant(op: tf.Operation) -> bool:
+    return op.type == "AssignVariableOp" and not any(
+        source.op_def.is_stateful or source.type == "Placeholder"
+        for source in needed_ops([op.inputs[1]])
+    )
+
+
+def _keras_callers() -> list[object]:
+    """The Keras objects whose methods are on the stack, innermost first."""
+    owners = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_filename.startswith(_KERAS_FOLDER):
+            owners.append(frame.f_locals.get("self"))
+        frame = frame.f_back
+    return owners

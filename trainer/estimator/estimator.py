@@ -1,0 +1,273 @@
+"""`Estimator`: checks a call's arguments, and hands it to `running`."""
+
+import contextlib
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import tensorflow as tf
+
+from tpu_trainer import checkpoints, devices
+from tpu_trainer.common.errors import UnsupportedError, UsageError
+from tpu_trainer.common.log import logger
+from tpu_trainer.engine import Workspace
+from tpu_trainer.estimator.graph.calling import Model, check_model_fn
+from tpu_trainer.estimator.graph.layout import Feeding, Layout
+from tpu_trainer.estimator.modes import ModeKeys
+from tpu_trainer.estimator.run_config import BaseRunConfig
+from tpu_trainer.estimator.running import evaluation, exporting, prediction
+from tpu_trainer.estimator.running.checkpointing import Listener
+from tpu_trainer.estimator.running.events import EventWriter
+from tpu_trainer.estimator.running.training import Training
+from tpu_trainer.estimator.specs import Hook, TPUEstimatorSpec, checked_hooks
+from tpu_trainer.estimator.warm_start import warm_start_settings
+
+Path = str | os.PathLike[str]
+InputFn = Callable[..., Any]
+
+_EXPORT = "export"
+
+
+class Estimator:
+    """Trains, evaluates, predicts with and exports the model that a `model_fn` builds.
+
+    Every call traces `input_fn` and `model_fn` anew, and starts from a checkpoint in `model_dir`.
+
+    Args:
+        model_fn: Takes `features`, and any of `labels`, `mode`, `params` and `config`, by those
+            names. Returns an `EstimatorSpec`.
+        model_dir: Where checkpoints and events go. Defaults to the config's, else to a new
+            temporary folder.
+        config: A `BaseRunConfig` or a `RunConfig`.
+        params: Anything; each call of `model_fn` and `input_fn` gets its own copy.
+        warm_start_from: A checkpoint, a SavedModel or `WarmStartSettings`.
+    """
+
+    def __init__(
+        self,
+        model_fn: Callable[..., Any],
+        model_dir: Path | None = None,
+        config: BaseRunConfig | None = None,
+        params: Any = None,
+        warm_start_from: Any = None,
+    ) -> None:
+        if config is not None and not isinstance(config, BaseRunConfig):
+            raise UsageError(f"config must be a RunConfig; received {config!r}.")
+        check_model_fn(model_fn, params)
+        _refuse_cluster()
+        config = config or BaseRunConfig()
+        self._model_dir = _choose_model_dir(model_dir, config.model_dir)
+        self._model = Model(
+            model_fn,
+            {} if params is None else copy.deepcopy(params),
+            config.replace(model_dir=self._model_dir),
+            warm_start_settings(warm_start_from),
+        )
+        self._placements: dict[str, devices.Placement] = {}
+        self._idle_workspaces: dict[str, Workspace] = {}
+        self._event_writers: dict[str, EventWriter] = {}
+
+    @property
+    def model_dir(self) -> str:
+        return self._model_dir
+
+    @property
+    def config(self) -> Any:
+        return self._model.config.replace()
+
+    @property
+    def params(self) -> Any:
+        return copy.deepcopy(self._model.params)
+
+    @property
+    def model_fn(self) -> Callable[..., Any]:
+        """`model_fn` with `params` bound, for building one estimator on another."""
+
+        def bound(features: Any, labels: Any, mode: str, config: BaseRunConfig | None) -> Any:
+            spec = self._model.call_model_fn(features, labels, mode, self._export_params())
+            return spec.as_estimator_spec() if isinstance(spec, TPUEstimatorSpec) else spec
+
+        return bound
+
+    def latest_checkpoint(self) -> str | None:
+        return checkpoints.latest_checkpoint(self._model_dir)
+
+    def eval_dir(self, name: str | None = None) -> str:
+        return os.path.join(self._model_dir, f"eval_{name}" if name else "eval")
+
+    def get_variable_names(self) -> list[str]:
+        return [name for name, _ in tf.train.list_variables(self._required_checkpoint())]
+
+    def get_variable_value(self, name: str) -> Any:
+        return tf.train.load_variable(self._required_checkpoint(), name)
+
+    def train(
+        self,
+        input_fn: InputFn,
+        hooks: Iterable[Hook] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Iterable[Listener] | None = None,
+    ) -> Self:
+        """Trains for `steps` more steps, or up to global step `max_steps`, or until input ends."""
+        if steps is not None and max_steps is not None:
+            raise UsageError(f"Only one of steps and max_steps may be set; received {steps} and {max_steps}.")
+        steps, max_steps = _step_count("steps", steps), _step_count("max_steps", max_steps)
+        if max_steps is not None and max_steps <= checkpoints.global_step_of(self.latest_checkpoint()):
+            logger.info("Not training: %s has already reached step %d.", self._model_dir, max_steps)
+            return self
+        listeners = list(saving_listeners or ())
+        if not all(isinstance(listener, Listener) for listener in listeners):
+            raise TypeError(f"saving_listeners must be CheckpointSaverListeners; received {listeners}.")
+        layout = self._layout(ModeKeys.TRAIN, input_fn)
+        training = Training(self._model, self._model_dir, input_fn, layout, checked_hooks(hooks), listeners)
+        with self._workspace(ModeKeys.TRAIN, layout.placement) as workspace:
+            training.run(workspace, self._events(self._model_dir), steps, max_steps)
+        return self
+
+    def evaluate(
+        self,
+        input_fn: InputFn,
+        steps: int | None = None,
+        hooks: Iterable[Hook] | None = None,
+        checkpoint_path: Path | None = None,
+        name: str | None = None,
+    ) -> dict[str, Any]:
+        """Scores `steps` batches, or all of them. Returns the metrics, `loss` and `global_step`."""
+        steps = _step_count("steps", steps)
+        layout = self._layout(ModeKeys.EVAL, input_fn)
+        checkpoint = self._checkpoint_to_use(checkpoint_path, "Evaluating")
+        with self._workspace(ModeKeys.EVAL, layout.placement) as workspace:
+            results = evaluation.evaluate(
+                self._model, input_fn, layout, workspace, checked_hooks(hooks), checkpoint, steps
+            )
+        metrics = {key: value for key, value in results.items() if key != "global_step"}
+        self._events(self.eval_dir(name)).write(int(results["global_step"]), metrics)
+        shown = ", ".join(f"{key} = {value!s}" for key, value in metrics.items() if not isinstance(value, bytes))
+        logger.info("Evaluated step %d: %s", results["global_step"], shown)
+        return results
+
+    def predict(
+        self,
+        input_fn: InputFn,
+        predict_keys: Collection[str] | None = None,
+        hooks: Iterable[Hook] | None = None,
+        checkpoint_path: Path | None = None,
+        yield_single_examples: bool = True,
+    ) -> Iterator[Any]:
+        """Yields a prediction for each example, or each batch, in the input's order."""
+        layout = self._layout(ModeKeys.PREDICT, input_fn)
+        checkpoint = self._checkpoint_to_use(checkpoint_path, "Predicting")
+        with self._workspace(ModeKeys.PREDICT, layout.placement) as workspace:
+            batches = prediction.predict_batches(
+                self._model, input_fn, layout, workspace, checked_hooks(hooks), checkpoint, predict_keys
+            )
+            with contextlib.closing(batches):
+                for batch in batches:
+                    yield from prediction.single_examples(batch) if yield_single_examples else [batch]
+
+    def export_saved_model(
+        self,
+        export_dir_base: Path | bytes,
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Mapping[str, str] | None = None,
+        as_text: bool = False,
+        checkpoint_path: Path | None = None,
+        experimental_mode: str = ModeKeys.PREDICT,
+    ) -> bytes:
+        """Writes a SavedModel to a new folder in `export_dir_base`, and returns its path."""
+        if not callable(serving_input_receiver_fn):
+            raise UsageError(f"serving_input_receiver_fn must be a function; received {serving_input_receiver_fn!r}.")
+        if experimental_mode != ModeKeys.PREDICT:
+            raise UnsupportedError(f"Only ModeKeys.PREDICT can be exported; received {experimental_mode!r}.")
+        checkpoint = checkpoint_path or self.latest_checkpoint() or self._warm_start_checkpoint()
+        with self._workspace(_EXPORT, self._one_device()) as workspace:
+            return exporting.export_saved_model(
+                self._model,
+                self._export_params(),
+                serving_input_receiver_fn,
+                workspace,
+                os.fsdecode(checkpoint or self._required_checkpoint()),
+                os.fsdecode(export_dir_base),
+                assets_extra or {},
+                as_text,
+            )
+
+    def _layout(self, mode: str, input_fn: InputFn) -> Layout:
+        strategy = self._model.config.train_distribute
+        if mode != ModeKeys.TRAIN or strategy is None:
+            return Layout(self._one_device())
+        placement = self._placement("train_distribute", lambda: devices.from_strategy(strategy))
+        return Layout(placement, Feeding.IN_TURN if placement.replicas > 1 or placement.is_tpu else Feeding.WHOLE)
+
+    def _export_params(self) -> dict[str, Any]:
+        return {}
+
+    def _one_device(self) -> devices.Placement:
+        return self._placement("one device", devices.best_local_device)
+
+    def _placement(self, purpose: str, find: Callable[[], devices.Placement]) -> devices.Placement:
+        if purpose not in self._placements:
+            self._placements[purpose] = find()
+        return self._placements[purpose]
+
+    @contextlib.contextmanager
+    def _workspace(self, mode: str, placement: devices.Placement) -> Iterator[Workspace]:
+        """Lends the last call's workspace. A call made meanwhile, by a hook say, gets a new one."""
+        workspace = self._idle_workspaces.pop(mode, None) or Workspace(placement)
+        yield workspace
+        self._idle_workspaces[mode] = workspace
+
+    def _events(self, folder: str) -> EventWriter:
+        return self._event_writers.setdefault(folder, EventWriter(folder))
+
+    def _checkpoint_to_use(self, given: Path | None, doing: str) -> str | None:
+        checkpoint = os.fsdecode(given) if given else self.latest_checkpoint()
+        if checkpoint is None:
+            logger.warning("%s with initial weights: %s has no checkpoint.", doing, self._model_dir)
+        return checkpoint
+
+    def _required_checkpoint(self) -> str:
+        checkpoint = self.latest_checkpoint()
+        if checkpoint is None:
+            raise UsageError(f"Could not find a trained model in {self._model_dir}. Call train first.")
+        return checkpoint
+
+    def _warm_start_checkpoint(self) -> str | None:
+        if self._model.warm_start is None:
+            return None
+        source = self._model.warm_start.ckpt_to_initialize_from
+        return checkpoints.latest_checkpoint(source) if tf.io.gfile.isdir(source) else source
+
+
+def _choose_model_dir(given: Path | None, in_config: str | None) -> str:
+    folder = in_config if given is None else os.fspath(given)
+    if in_config is not None and folder != in_config:
+        raise UsageError(f"model_dir is {folder!r} here but {in_config!r} in the config. Set one of them.")
+    if folder is None:
+        folder = tempfile.mkdtemp(prefix="tpu-trainer-")
+        logger.warning("No model_dir was given; using the temporary folder %s", folder)
+    checkpoints.check_model_dir(folder)
+    return folder
+
+
+def _step_count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if not value > 0:
+        raise UsageError(f"{name} must be positive, or None; received {value}.")
+    # Programs often divide to get this, and a fraction of a step has always meant a whole one.
+    return int(-(-value // 1))
+
+
+def _refuse_cluster() -> None:
+    """Each task would otherwise train alone, and all into one model_dir."""
+    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+    if sum(map(len, cluster.values())) > 1:
+        raise UnsupportedError(
+            f"Training across machines is not supported; TF_CONFIG names the jobs {sorted(cluster)}. "
+            "Unset it to train on this machine."
+        )

@@ -1,0 +1,1 @@
+"""Calls `input_fn` and `model_fn` once, and describes the step that they make."""

@@ -1,0 +1,124 @@
+"""Traces a model for one mode, and sorts its work between the replicas and the host."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.engine import Step, Trace
+from tpu_trainer.estimator import specs
+from tpu_trainer.estimator.graph.calling import Model
+from tpu_trainer.estimator.graph.feeding import build_feed
+from tpu_trainer.estimator.graph.gradient_sums import summing_optimizers
+from tpu_trainer.estimator.graph.layout import Feeding, Layout, TPUContext
+from tpu_trainer.estimator.modes import ModeKeys
+
+v1 = tf.compat.v1
+
+
+class ModelGraph:
+    """A traced `input_fn` and `model_fn`. Make it, and add to it, within `trace.building()`."""
+
+    def __init__(
+        self, trace: Trace, model: Model, input_fn: Callable[..., Any], layout: Layout, mode: str
+    ) -> None:
+        self.trace = trace
+        self.model = model
+        self.layout = layout
+        self.mode = mode
+        self.global_step = v1.train.create_global_step()
+        tf_internals.create_global_step_read(trace.graph)
+        with trace.on_host():
+            self.feed = build_feed(lambda extra: model.call_input_fn(input_fn, mode, extra), layout, mode)
+        self.step = Step(self.global_step, replica_inputs=self.feed.replica_inputs)
+        spec = self._call_model_fn()
+        self.keras_updates = trace.take_keras_updates()
+        self.run_on_replicas(self.keras_updates)
+        self.spec = self._add_host_calls(spec)
+
+    def run_on_replicas(self, fetches: Iterable[Any]) -> None:
+        self.step.replica_ops += self._ops(fetches)
+
+    def run_on_host(self, fetches: Iterable[Any]) -> None:
+        """Runs after the replicas, in every step. `fetches` may use what `send_to_host` gave."""
+        ops = self.step.replica_ops if self.step.is_whole else self.step.host_ops
+        ops += self._ops(fetches)
+
+    def send_to_host(self, value: Any) -> Any:
+        """Returns every replica's `value`, concatenated, less what only filled the last step."""
+        if self.step.is_whole:
+            return value
+        tensor = tf.convert_to_tensor(value)
+        if not tensor.shape.rank:
+            raise UsageError(
+                "A tensor for host_call, eval_metrics or predictions is concatenated across "
+                f"replicas, so it needs a first dimension; {tensor.name} has shape {tensor.shape}. "
+                "Use tf.reshape(tensor, [1])."
+            )
+        rows, *rest = tensor.shape.as_list()
+        replicas = self.layout.replicas
+        joined = v1.placeholder(tensor.dtype, [rows and rows * replicas, *rest], name="from_replicas")
+        self.step.host_inputs.append((joined, tensor))
+        if self.feed.real_replicas is None:
+            return joined
+        return joined[: tf.shape(joined)[0] // replicas * self.feed.real_replicas]
+
+    def mean_loss(self) -> tf.Tensor:
+        """The loss averaged over replicas, which is also what a hook that fetches it gets."""
+        if self.step.is_whole:
+            return self.spec.loss
+        mean = tf.reduce_mean(self.send_to_host(tf.reshape(self.spec.loss, [1])))
+        self.step.aliases.append((self.spec.loss, mean))
+        return mean
+
+    def _call_model_fn(self) -> specs.EstimatorSpec | specs.TPUEstimatorSpec:
+        layout, params = self.layout, dict(self.layout.model_params)
+        around: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if layout.use_tpu:
+            params["context"] = TPUContext(layout.replicas, layout.placement.host)
+            around = tf_internals.shard_count(layout.replicas)
+        elif layout.feeding is not Feeding.WHOLE:
+            around = summing_optimizers(layout.replicas)
+        labels = None if self.mode == ModeKeys.PREDICT else self.feed.labels
+        with around:
+            return self.model.call_model_fn(self.feed.features, labels, self.mode, params)
+
+    def _add_host_calls(self, spec: specs.EstimatorSpec | specs.TPUEstimatorSpec) -> specs.EstimatorSpec:
+        if isinstance(spec, specs.EstimatorSpec):
+            if self.mode == ModeKeys.EVAL and spec.eval_metric_ops and not self.step.is_whole:
+                raise UsageError(
+                    "With use_tpu=True metrics are computed on the host; received an EstimatorSpec "
+                    "with eval_metric_ops. Return a TPUEstimatorSpec with eval_metrics."
+                )
+            return spec
+        metrics = None
+        with self.trace.on_host():
+            if spec.eval_metrics and self.mode == ModeKeys.EVAL:
+                metrics = specs.call_on_host(self._received(spec.eval_metrics))
+            if spec.host_call:
+                self.run_on_host([self._call_host_call(self._received(spec.host_call))])
+        self.run_on_host(self.trace.take_keras_updates())
+        return specs.without_host_calls(spec, metrics)
+
+    def _call_host_call(self, call: specs.HostCall) -> Any:
+        every = self.layout.host_call_every_n_steps
+        if every == 1 or self.mode != ModeKeys.TRAIN:
+            return specs.call_on_host(call)
+        is_due = tf.equal((self.global_step - 1) % every, 0)
+        return tf.cond(is_due, lambda: tf.group(specs.call_on_host(call) or []), tf.no_op)
+
+    def _received(self, call: specs.HostCall) -> specs.HostCall:
+        function, tensors = call
+        sent = tf.nest.map_structure(lambda t: None if t is None else self.send_to_host(t), tensors)
+        return function, sent
+
+    def _ops(self, fetches: Iterable[Any]) -> list[tf.Operation]:
+        elements = [
+            tf_internals.as_graph_element(self.trace.graph, fetch)
+            for fetch in tf.nest.flatten(list(fetches), expand_composites=True)
+            if fetch is not None
+        ]
+        return [each if isinstance(each, tf.Operation) else each.op for each in elements]

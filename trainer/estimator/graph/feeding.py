@@ -1,0 +1,188 @@
+"""Turns what `input_fn` returns into a batch for each replica."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_trainer.common.errors import UnsupportedError, UsageError
+from tpu_trainer.estimator.graph.layout import Feeding, Layout, TPUContext
+from tpu_trainer.estimator.modes import ModeKeys
+
+v1 = tf.compat.v1
+
+_DATASETS = (tf.data.Dataset, v1.data.Dataset)
+
+
+@dataclasses.dataclass
+class Feed:
+    """One replica's view of the input."""
+
+    features: Any = None
+    labels: Any = None
+    initializers: list[tf.Operation] = dataclasses.field(default_factory=list)
+    replica_inputs: list[tuple[tf.Tensor, list[tf.Tensor]]] = dataclasses.field(default_factory=list)
+    # At the end of the input a step may be filled up. These count what is real in it.
+    real_rows: tf.Tensor | None = None
+    real_replicas: tf.Tensor | None = None
+
+
+def build_feed(call_input_fn: Callable[[dict[str, Any]], Any], layout: Layout, mode: str) -> Feed:
+    """`call_input_fn` takes the entries to add to `params`."""
+    feed = Feed()
+    calls = layout.replicas if layout.feeding is Feeding.OWN_INPUT else 1
+    inputs = []
+    for index in range(calls):
+        params = dict(layout.input_params)
+        if layout.use_tpu:
+            params["context"] = TPUContext(layout.replicas, layout.placement.host, (index, calls))
+        inputs.append(call_input_fn(params))
+
+    with tf.device("/device:CPU:0"):
+        if layout.feeding is Feeding.WHOLE:
+            feed.features, feed.labels = _next_batch(feed, inputs[0])
+            return feed
+        batches = _replica_batches(feed, inputs, layout, mode)
+    feed.features, feed.labels = _placeholders(feed, batches, layout)
+    return feed
+
+
+def _replica_batches(feed: Feed, inputs: list[Any], layout: Layout, mode: str) -> list[Any]:
+    source, feeding = inputs[0], layout.feeding
+    if feeding is Feeding.OWN_INPUT:
+        return [_next_batch(feed, each) for each in inputs]
+    if feeding is Feeding.IN_TURN:
+        if not isinstance(source, _DATASETS):
+            raise UsageError(
+                "With PER_HOST_V2 or train_distribute, input_fn must return a tf.data.Dataset; "
+                f"received {source!r}."
+            )
+        if mode != ModeKeys.PREDICT:
+            return _consecutive_batches(feed, source, layout.replicas, mode)
+        source = source.rebatch(layout.global_batch_size)
+    batch = _next_batch(feed, source)
+    if mode == ModeKeys.PREDICT:
+        batch = _pad(feed, batch, layout)
+    return [batch] * layout.replicas if feeding is Feeding.BROADCAST else _split(batch, layout)
+
+
+def _iterator(feed: Feed, dataset: tf.data.Dataset) -> v1.data.Iterator:
+    iterator = v1.data.make_initializable_iterator(dataset)
+    feed.initializers.append(iterator.initializer)
+    return iterator
+
+
+def _next_batch(feed: Feed, source: Any) -> tuple[Any, Any]:
+    return _features_and_labels(
+        _iterator(feed, source).get_next() if isinstance(source, _DATASETS) else source
+    )
+
+
+def _features_and_labels(batch: Any) -> tuple[Any, Any]:
+    if batch is None:
+        raise UsageError("input_fn must return a tf.data.Dataset or tensors; it returned None.")
+    if not isinstance(batch, list | tuple):
+        return batch, None
+    if len(batch) != 2:
+        raise UsageError(
+            f"input_fn must give features, or (features, labels); it gave {len(batch)} items. "
+            "Put several features in a dictionary."
+        )
+    return batch[0], batch[1]
+
+
+def _consecutive_batches(feed: Feed, dataset: tf.data.Dataset, replicas: int, mode: str) -> list[Any]:
+    iterator = _iterator(feed, dataset)
+    if mode == ModeKeys.TRAIN:
+        return [_features_and_labels(iterator.get_next()) for _ in range(replicas)]
+    # Evaluation must not drop the last few batches, so replicas left without one repeat the first.
+    first = iterator.get_next()
+    others = [iterator.get_next_as_optional() for _ in range(replicas - 1)]
+    present = [optional.has_value() for optional in others]
+    feed.real_replicas = 1 + tf.reduce_sum(tf.cast(present, tf.int32))
+    batches = [
+        tf.cond(has_value, optional.get_value, lambda: first)
+        for has_value, optional in zip(present, others, strict=True)
+    ]
+    return [_features_and_labels(batch) for batch in [first, *batches]]
+
+
+def _tensors(batch: Any) -> list[tf.Tensor]:
+    leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+    for leaf in leaves:
+        if isinstance(leaf, tf.SparseTensor | tf.RaggedTensor):
+            raise UnsupportedError(
+                f"Replicas take only dense tensors; input_fn gave a {type(leaf).__name__}. "
+                "Make it dense and pad it, or use use_tpu=False."
+            )
+    return [tf.convert_to_tensor(leaf) for leaf in leaves]
+
+
+def _repack(batch: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    remaining = iter(tensors)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), batch)
+
+
+def _batch_axes(batch: tuple[Any, Any], layout: Layout) -> list[int]:
+    features, labels = (len(_tensors(part)) for part in batch)
+    axes = layout.batch_axis
+    if axes is None:
+        return [0] * (features + labels)
+    if len(axes) == features + labels:
+        return list(axes)
+    if len(axes) == 2:
+        return [axes[0]] * features + [axes[1]] * labels
+    raise UsageError(
+        f"batch_axis must have an entry for features and for labels, or for each of their "
+        f"{features + labels} tensors; received {axes}."
+    )
+
+
+def _pad(feed: Feed, batch: tuple[Any, Any], layout: Layout) -> Any:
+    """Fills a short batch by repeating its last row, which is sure to be valid input."""
+    tensors, axes = _tensors(batch), _batch_axes(batch, layout)
+    if not all(t.shape.rank and axis < t.shape.rank for t, axis in zip(tensors, axes, strict=True)):
+        return batch  # Refused later, with the other shapes that break the rules.
+    rows = feed.real_rows = tf.shape(tensors[0])[axes[0]]
+    size = tensors[0].shape.as_list()[axes[0]] or layout.global_batch_size
+    assert size is not None
+    size += -size % layout.replicas
+    message = f"A batch for prediction may have at most {size} rows, the predict_batch_size."
+    with tf.control_dependencies([tf.debugging.assert_less_equal(rows, size, message)]):
+        picks = tf.minimum(tf.range(size), rows - 1)
+    return _repack(batch, [tf.gather(t, picks, axis=a) for t, a in zip(tensors, axes, strict=True)])
+
+
+def _split(batch: tuple[Any, Any], layout: Layout) -> list[Any]:
+    pieces = []
+    for tensor, axis in zip(_tensors(batch), _batch_axes(batch, layout), strict=True):
+        _check_static(tensor)
+        if layout.replicas == 1:
+            pieces.append([tensor])
+            continue
+        if axis >= tensor.shape.rank or tensor.shape.as_list()[axis] % layout.replicas:
+            raise UsageError(
+                f"Each input is split among {layout.replicas} replicas along axis {axis}; one has "
+                f'shape {tensor.shape}. Batch it by params["batch_size"].'
+            )
+        pieces.append(tf.split(tensor, layout.replicas, axis))
+    return [_repack(batch, own) for own in zip(*pieces, strict=True)]
+
+
+def _check_static(tensor: tf.Tensor) -> None:
+    if not tensor.shape.is_fully_defined():
+        raise UsageError(
+            f"With use_tpu=True every input must have a static shape; input_fn gave one of shape "
+            f"{tensor.shape}. Batch with drop_remainder=True, or pad to a fixed size and call "
+            "tf.ensure_shape."
+        )
+
+
+def _placeholders(feed: Feed, batches: list[Any], layout: Layout) -> Any:
+    for tensors in zip(*map(_tensors, batches), strict=True):
+        if layout.use_tpu:
+            _check_static(tensors[0])
+        placeholder = v1.placeholder(tensors[0].dtype, tensors[0].shape, name="replica_input")
+        feed.replica_inputs.append((placeholder, list(tensors)))
+    return _repack(batches[0], [placeholder for placeholder, _ in feed.replica_inputs])

@@ -1,0 +1,1 @@
+"""Drives the engine: everything that touches the disk, the clock or a hook, between loops."""

@@ -1,0 +1,52 @@
+"""`evaluate`."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.engine import Trace, Workspace
+from tpu_trainer.estimator.graph.building import ModelGraph
+from tpu_trainer.estimator.graph.calling import Model
+from tpu_trainer.estimator.graph.layout import Layout
+from tpu_trainer.estimator.modes import ModeKeys
+from tpu_trainer.estimator.running.hooks import Hook
+from tpu_trainer.estimator.running.runner import Runner
+
+
+def evaluate(
+    model: Model,
+    input_fn: Callable[..., Any],
+    layout: Layout,
+    workspace: Workspace,
+    hooks: Sequence[Hook],
+    checkpoint: str | None,
+    steps: int | None,
+) -> dict[str, Any]:
+    """Returns the metrics, `global_step`, and `loss`, which is the mean of the batches' losses."""
+    trace = Trace(model.config.tf_random_seed)
+    with trace.building():
+        graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.EVAL)
+        metrics = dict(graph.spec.eval_metric_ops)
+        for name in metrics.keys() & {"loss", "global_step"}:
+            raise UsageError(f"No metric may be named {name!r}, which evaluate itself reports. Rename it.")
+        weight = graph.feed.real_replicas
+        with trace.on_host():
+            metrics["loss"] = tf.compat.v1.metrics.mean(graph.mean_loss(), 1.0 if weight is None else weight)
+        updates = [update for _, update in metrics.values()]
+        graph.run_on_host(updates)
+        runner = Runner(graph, [*hooks, *graph.spec.evaluation_hooks], checkpoint)
+
+    with runner.running(workspace):
+        limit, done = steps or sys.maxsize, 0
+        while done < limit and not runner.should_stop:
+            done += runner.run_round(updates, most=limit - done).iterations
+        if not done and runner.input_ended:
+            raise UsageError(
+                "The evaluation input must give at least one batch; it gave none. Check its "
+                "files, and that drop_remainder does not drop the only batch."
+            )
+        values = {name: value for name, (value, _) in sorted(metrics.items())}
+        return dict(runner.session.run({**values, "global_step": graph.global_step}))

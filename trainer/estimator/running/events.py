@@ -1,0 +1,60 @@
+"""Writes what TensorBoard shows."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from tpu_trainer.common import tf_internals
+
+v1 = tf.compat.v1
+
+
+class EventWriter:
+    """One event file in one folder, opened on first use."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._writer: tf.summary.SummaryWriter | None = None
+        self._has_graph = False
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        """Writes numbers, arrays and serialized summaries, each under its key."""
+        summary = v1.Summary()
+        for tag, value in values.items():
+            if isinstance(value, bytes):
+                with contextlib.suppress(DecodeError):  # A metric may be any string.
+                    for index, entry in enumerate(v1.Summary.FromString(value).value):
+                        entry.tag = f"{tag}/{index}"
+                        summary.value.append(entry)
+            elif isinstance(value, np.ndarray):
+                summary.value.add(tag=tag, tensor=tf.make_tensor_proto(value))
+            elif isinstance(value, int | float | np.number):
+                summary.value.add(tag=tag, simple_value=float(value))
+        self.write_serialized(step, summary.SerializeToString())
+
+    def write_serialized(self, step: int, summary: bytes) -> None:
+        with tf_internals.eager(), self._open().as_default(), tf.summary.record_if(True):
+            tf.summary.experimental.write_raw_pb(summary, step)
+            tf.summary.flush()
+
+    def write_graph(self, graph: tf.Graph) -> None:
+        """Writes the graph as an event and as `graph.pbtxt`, the first time only: it is slow."""
+        if self._has_graph:
+            return
+        self._has_graph = True
+        graph_def = graph.as_graph_def()
+        with tf_internals.eager(), self._open().as_default(), tf.summary.record_if(True):
+            tf.summary.graph(graph_def)
+        with tf.io.gfile.GFile(os.path.join(self._folder, "graph.pbtxt"), "w") as file:
+            file.write(str(graph_def))
+
+    def _open(self) -> tf.summary.SummaryWriter:
+        # Programs delete model_dir to start again with the same estimator.
+        if self._writer is None or not tf.io.gfile.exists(self._folder):
+            self._writer = tf.summary.create_file_writer(self._folder)
+        return self._writer

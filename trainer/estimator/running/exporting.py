@@ -1,0 +1,71 @@
+"""`export_saved_model`."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common.log import logger
+from tpu_trainer.engine import Session, Trace, Workspace
+from tpu_trainer.estimator import specs
+from tpu_trainer.estimator.graph.calling import Model
+from tpu_trainer.estimator.modes import ModeKeys
+from tpu_trainer.estimator.running.savers import GraphSaver
+
+v1 = tf.compat.v1
+
+
+def export_saved_model(
+    model: Model,
+    extra_params: Mapping[str, Any],
+    receiver_fn: Callable[[], Any],
+    workspace: Workspace,
+    checkpoint: str,
+    export_dir_base: str,
+    assets_extra: Mapping[str, str],
+    as_text: bool,
+) -> bytes:
+    """Writes a SavedModel to a new folder named after the time. It appears only when whole."""
+    trace = Trace(model.config.tf_random_seed)
+    with trace.building():
+        v1.train.create_global_step()
+        receiver = receiver_fn()
+        if not hasattr(receiver, "receiver_tensors"):
+            raise UsageError(f"serving_input_receiver_fn must return a ServingInputReceiver; received {receiver!r}.")
+        spec = model.call_model_fn(receiver.features, None, ModeKeys.PREDICT, extra_params)
+        if isinstance(spec, specs.TPUEstimatorSpec):
+            spec = specs.without_host_calls(spec, metrics=None)
+        signatures = tf_internals.export_utils.build_all_signature_defs(
+            receiver.receiver_tensors, spec.export_outputs, receiver.receiver_tensors_alternatives
+        )
+        local_init_op = spec.scaffold.local_init_op
+        if local_init_op is None:
+            local_init_op = v1.train.Scaffold.default_local_init_op()
+        saver = spec.scaffold.saver or v1.train.Saver()
+
+        with Session(trace, workspace) as session:
+            GraphSaver(saver, session).restore(checkpoint)
+            folder: bytes = tf_internals.export_utils.get_timestamped_export_dir(export_dir_base)
+            draft = os.fsdecode(tf_internals.export_utils.get_temp_export_dir(folder))
+            builder = v1.saved_model.Builder(draft)
+            builder.add_meta_graph_and_variables(
+                session,
+                tags=[tf.saved_model.SERVING],
+                signature_def_map=signatures,
+                assets_collection=v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
+                main_op=local_init_op,
+                saver=saver,
+                clear_devices=True,
+                strip_default_attrs=True,
+            )
+    builder.save(as_text)
+    for name, source in assets_extra.items():
+        destination = os.path.join(draft, "assets.extra", name)
+        tf.io.gfile.makedirs(os.path.dirname(destination))
+        tf.io.gfile.copy(source, destination)
+    tf.io.gfile.rename(draft, folder)
+    logger.info("Exported %s to %s", checkpoint, os.fsdecode(folder))
+    return folder

@@ -1,0 +1,99 @@
+"""Calls `SessionRunHook`s as a `MonitoredSession` would."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.engine import Session
+
+v1 = tf.compat.v1
+Hook = v1.train.SessionRunHook
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """A stretch of training that has just ended."""
+
+    global_step: int
+    loss: float  # Of its last step.
+    steps: int
+    secs: float
+
+
+class ProgressHook(Hook):
+    """Hears how training goes, every second or so, without shortening its loops."""
+
+    def after_steps(self, progress: Progress) -> None:
+        """Called after each stretch of steps; on a TPU, after each loop."""
+
+
+@dataclasses.dataclass
+class Request:
+    """What the hooks want from one run."""
+
+    context: v1.train.SessionRunContext
+    fetches: dict[int, Any] = dataclasses.field(default_factory=dict)  # By hook number.
+    feeds: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    options: v1.RunOptions = dataclasses.field(default_factory=v1.RunOptions)
+
+
+class Hooks:
+    """The hooks of one call. Use it with the traced graph as the default."""
+
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        self._hooks = list(hooks)
+        # The others take no part in runs, and so need not cut the loop short.
+        self._watchers = [hook for hook in hooks if _watches_runs(hook)]
+
+    @property
+    def watch_runs(self) -> bool:
+        return bool(self._watchers)
+
+    def begin(self) -> None:
+        for hook in self._hooks:
+            hook.begin()
+
+    def after_create_session(self, session: Session, coordinator: tf.train.Coordinator) -> None:
+        for hook in self._hooks:
+            hook.after_create_session(session, coordinator)
+
+    def before_run(self, session: Session, original_fetches: Any) -> Request:
+        context = v1.train.SessionRunContext(v1.train.SessionRunArgs(original_fetches), session)
+        request = Request(context)
+        for number, hook in enumerate(self._watchers):
+            asked = hook.before_run(context)
+            if asked is None:
+                continue
+            if asked.fetches is not None:
+                request.fetches[number] = asked.fetches
+            fed_twice = request.feeds.keys() & (asked.feed_dict or {}).keys()
+            if fed_twice:
+                raise UsageError(f"Only one hook may feed a tensor; two feed {list(fed_twice)}.")
+            request.feeds.update(asked.feed_dict or {})
+            if asked.options:
+                request.options.MergeFrom(asked.options)
+        return request
+
+    def after_run(self, request: Request, results: dict[int, Any]) -> None:
+        for number, hook in enumerate(self._watchers):
+            values = v1.train.SessionRunValues(results.get(number), request.options, v1.RunMetadata())
+            hook.after_run(request.context, values)
+
+    def report_progress(self, progress: Progress) -> None:
+        for hook in self._hooks:
+            if isinstance(hook, ProgressHook):
+                hook.after_steps(progress)
+
+    def end(self, session: Session) -> None:
+        for hook in self._hooks:
+            hook.end(session)
+
+
+def _watches_runs(hook: Hook) -> bool:
+    return any(
+        getattr(getattr(hook, name), "__func__", None) is not getattr(Hook, name)
+        for name in ("before_run", "after_run")
+    )

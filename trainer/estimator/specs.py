@@ -1,0 +1,219 @@
+"""What a `model_fn` returns."""
+
+import collections
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.estimator.modes import ModeKeys
+
+v1 = tf.compat.v1
+
+Hook = v1.train.SessionRunHook
+# A function to run on the host, and its arguments: a list, or a dictionary of keywords.
+HostCall = tuple[Callable[..., Any], Sequence[Any] | Mapping[str, Any]]
+
+
+class EstimatorSpec(
+    collections.namedtuple(
+        "EstimatorSpec",
+        "mode predictions loss train_op eval_metric_ops export_outputs training_chief_hooks "
+        "training_hooks scaffold evaluation_hooks prediction_hooks",
+    )
+):
+    """A model for one mode.
+
+    Training needs `loss` and `train_op`, evaluation `loss`, and prediction `predictions`.
+    Each of `eval_metric_ops` is a `(value, update_op)` pair or a Keras metric.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        mode: str,
+        predictions: Any = None,
+        loss: tf.Tensor | None = None,
+        train_op: Any = None,
+        eval_metric_ops: Mapping[str, Any] | None = None,
+        export_outputs: Mapping[str, Any] | None = None,
+        training_chief_hooks: Iterable[Hook] | None = None,
+        training_hooks: Iterable[Hook] | None = None,
+        scaffold: v1.train.Scaffold | None = None,
+        evaluation_hooks: Iterable[Hook] | None = None,
+        prediction_hooks: Iterable[Hook] | None = None,
+    ) -> Self:
+        required = {
+            ModeKeys.TRAIN: {"train_op": train_op, "loss": loss},
+            ModeKeys.EVAL: {"loss": loss},
+            ModeKeys.PREDICT: {"predictions": predictions},
+        }
+        for name, value in required.get(mode, {}).items():
+            if value is None:
+                raise UsageError(f"Missing {name}: a spec for mode {mode!r} must have one.")
+        if scaffold is not None and not isinstance(scaffold, v1.train.Scaffold):
+            raise TypeError(f"scaffold must be a tf.train.Scaffold; received {scaffold!r}.")
+        if mode == ModeKeys.PREDICT:
+            _check_predictions(predictions)
+            export_outputs = tf_internals.export_utils.get_export_outputs(export_outputs, predictions)
+        return super().__new__(
+            cls,
+            mode,
+            {} if predictions is None else predictions,
+            None if loss is None else _scalar_loss(loss),
+            None if train_op is None else _runnable(train_op),
+            _metric_pairs(eval_metric_ops),
+            export_outputs,
+            checked_hooks(training_chief_hooks),
+            checked_hooks(training_hooks),
+            scaffold or v1.train.Scaffold(),
+            checked_hooks(evaluation_hooks),
+            checked_hooks(prediction_hooks),
+        )
+
+
+class TPUEstimatorSpec(
+    collections.namedtuple(
+        "TPUEstimatorSpec",
+        "mode predictions loss train_op eval_metrics export_outputs scaffold_fn host_call "
+        "training_hooks evaluation_hooks prediction_hooks",
+    )
+):
+    """A model for one mode, with the work that belongs on the host set apart.
+
+    `eval_metrics` and `host_call` are each a function and the tensors to call it with. With
+    `use_tpu=True` the function runs on the host after every step, and each tensor arrives
+    concatenated across replicas along its first dimension. `eval_metrics` returns a dictionary
+    of metrics, and `host_call` the ops to run.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        mode: str,
+        predictions: Any = None,
+        loss: tf.Tensor | None = None,
+        train_op: Any = None,
+        eval_metrics: HostCall | None = None,
+        export_outputs: Mapping[str, Any] | None = None,
+        scaffold_fn: Callable[[], v1.train.Scaffold] | None = None,
+        host_call: HostCall | None = None,
+        training_hooks: Iterable[Hook] | None = None,
+        evaluation_hooks: Iterable[Hook] | None = None,
+        prediction_hooks: Iterable[Hook] | None = None,
+    ) -> Self:
+        for name, call in (("eval_metrics", eval_metrics), ("host_call", host_call)):
+            if call is not None:
+                _check_host_call(name, call)
+        hooks = map(checked_hooks, (training_hooks, evaluation_hooks, prediction_hooks))
+        return super().__new__(
+            cls, mode, predictions, loss, train_op, eval_metrics, export_outputs, scaffold_fn,
+            host_call, *hooks,
+        )  # fmt: skip
+
+    def as_estimator_spec(self) -> EstimatorSpec:
+        """The same model for a plain `Estimator`."""
+        metrics = self.eval_metrics and call_on_host(self.eval_metrics)
+        hooks = (_RunEveryStep(call_on_host(self.host_call)),) if self.host_call else ()
+        return without_host_calls(self, metrics, hooks)
+
+
+def without_host_calls(
+    spec: TPUEstimatorSpec, metrics: Mapping[str, Any] | None, hooks: tuple[Hook, ...] = ()
+) -> EstimatorSpec:
+    return EstimatorSpec(
+        mode=spec.mode,
+        predictions=spec.predictions,
+        loss=spec.loss,
+        train_op=spec.train_op,
+        eval_metric_ops=metrics,
+        export_outputs=spec.export_outputs,
+        scaffold=spec.scaffold_fn() if spec.scaffold_fn else None,
+        training_hooks=spec.training_hooks + hooks,
+        evaluation_hooks=spec.evaluation_hooks + hooks,
+        prediction_hooks=spec.prediction_hooks + hooks,
+    )
+
+
+def call_on_host(call: HostCall) -> Any:
+    function, arguments = call
+    with tf.device("/device:CPU:0"):
+        return function(**arguments) if isinstance(arguments, Mapping) else function(*arguments)
+
+
+def checked_hooks(hooks: Iterable[Hook] | None) -> tuple[Hook, ...]:
+    hooks = tuple(hooks or ())
+    for hook in hooks:
+        if not isinstance(hook, Hook):
+            raise TypeError(f"All hooks must be SessionRunHook instances; received {hook!r}.")
+    return hooks
+
+
+class _RunEveryStep(Hook):
+    def __init__(self, ops: Any) -> None:
+        self._ops = ops
+
+    def before_run(self, run_context: v1.train.SessionRunContext) -> v1.train.SessionRunArgs:
+        return v1.train.SessionRunArgs(self._ops)
+
+
+def _check_host_call(name: str, call: Any) -> None:
+    if not isinstance(call, tuple | list) or len(call) != 2:
+        raise UsageError(f"{name} must be a pair (function, tensors); received {call!r}.")
+    function, arguments = call
+    if not callable(function):
+        raise TypeError(f"{name}[0] must be callable; received {function!r}.")
+    if not isinstance(arguments, tuple | list | Mapping):
+        raise UsageError(f"{name}[1] must be a list or a dictionary; received {arguments!r}.")
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**arguments) if isinstance(arguments, Mapping) else signature.bind(*arguments)
+    except TypeError as error:
+        raise UsageError(f"The tensors of {name} must match its function's {signature}: {error}.") from None
+
+
+def _check_predictions(predictions: Any) -> None:
+    for value in predictions.values() if isinstance(predictions, Mapping) else [predictions]:
+        if not tf.is_tensor(value):
+            raise TypeError(f"predictions must be a tensor or a dictionary of them; received {value!r}.")
+
+
+def _scalar_loss(loss: Any) -> tf.Tensor:
+    if not tf.is_tensor(loss):
+        raise TypeError(f"loss must be a tensor; received {loss!r}.")
+    loss = tf.convert_to_tensor(loss)
+    if loss.shape.num_elements() not in (None, 1):
+        raise UsageError(f"loss must be a scalar; received shape {loss.shape}. Use tf.reduce_mean.")
+    return loss if loss.shape.rank == 0 else tf.reshape(loss, [])
+
+
+def _runnable(train_op: Any) -> Any:
+    # A Keras optimizer returns its counter. Its writes are found apart from train_op.
+    if isinstance(train_op, keras.Variable):
+        return tf.no_op()
+    if not isinstance(train_op, tf.Operation) and not tf.is_tensor(train_op):
+        raise TypeError(f"train_op must be an op or a tensor; received {train_op!r}. Use tf.group.")
+    return train_op
+
+
+def _metric_pairs(metrics: Mapping[str, Any] | None) -> dict[str, tuple[Any, Any]]:
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise TypeError(f"Metrics must be a dictionary; received {metrics!r}.")
+    pairs = {}
+    for name, metric in (metrics or {}).items():
+        if isinstance(metric, keras.metrics.Metric):
+            pairs[name] = metric.result(), tf.no_op()
+        elif isinstance(metric, tuple) and len(metric) == 2:
+            pairs[name] = metric
+        else:
+            raise TypeError(
+                f"Metric {name!r} must be a (value, update_op) pair or a Keras metric; "
+                f"received {metric!r}."
+            )
+    return pairs

@@ -1,0 +1,155 @@
+"""`TPUEstimator`: an estimator that decides the batch sizes and the replicas."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tpu_trainer import devices
+from tpu_trainer.common.errors import UnsupportedError, UsageError, check_positive_integer
+from tpu_trainer.common.log import logger
+from tpu_trainer.estimator.estimator import Estimator, InputFn, Path
+from tpu_trainer.estimator.graph.calling import parameter_names
+from tpu_trainer.estimator.graph.layout import Feeding, Layout
+from tpu_trainer.estimator.modes import ModeKeys
+from tpu_trainer.estimator.run_config import RunConfig
+from tpu_trainer.estimator.tpu_config import InputPipelineConfig, LoopLength, TPUConfig
+
+_RESERVED_PARAMS = ("batch_size", "context")
+_BATCH_ARGUMENTS = {
+    ModeKeys.TRAIN: "train_batch_size",
+    ModeKeys.EVAL: "eval_batch_size",
+    ModeKeys.PREDICT: "predict_batch_size",
+}
+
+
+class TPUEstimator(Estimator):
+    """An `Estimator` whose `model_fn` describes one replica of many.
+
+    Batch sizes are global. `model_fn` and `input_fn` each find their share in
+    `params["batch_size"]`, and `model_fn` returns a `TPUEstimatorSpec`.
+
+    Args:
+        config: A `RunConfig`.
+        use_tpu: Whether to run under the TPU's rules: on the config's TPU, else the local TPU,
+            else all GPUs, else the CPU. False means one replica, with the whole batch.
+        batch_axis: The axis along which each input is split; 0 by default.
+        eval_on_tpu: False evaluates and predicts on one replica.
+        export_to_tpu: Has no effect. An export holds one graph, for CPUs and GPUs.
+
+    The other arguments are `Estimator`'s. TPU embeddings are refused.
+    """
+
+    def __init__(
+        self,
+        model_fn: Callable[..., Any] | None = None,
+        model_dir: Path | None = None,
+        config: RunConfig | None = None,
+        params: Any = None,
+        use_tpu: bool = True,
+        train_batch_size: int | None = None,
+        eval_batch_size: int | None = None,
+        predict_batch_size: int | None = None,
+        batch_axis: Sequence[int] | None = None,
+        eval_on_tpu: bool = True,
+        export_to_tpu: bool = True,
+        export_to_cpu: bool = True,
+        warm_start_from: Any = None,
+        embedding_config_spec: Any = None,
+        export_saved_model_api_version: Any = 1,
+    ) -> None:
+        if not isinstance(config, RunConfig):
+            raise UsageError(f"config must be a tpu_trainer.RunConfig; received {config!r}.")
+        if not callable(model_fn):
+            raise UsageError(f"model_fn must be a function; received {model_fn!r}.")
+        _require_params("model_fn", model_fn)
+        for key in _RESERVED_PARAMS:
+            if params is not None and key in params:
+                raise UsageError(f"params may not hold {key!r}, which TPUEstimator sets. Rename it.")
+        if embedding_config_spec is not None:
+            raise UnsupportedError("TPU embeddings (embedding_config_spec) are not supported. Use tf.nn.embedding_lookup.")
+        if not export_to_cpu:
+            raise UnsupportedError("export_to_cpu=False is not supported: an export is for CPUs and GPUs.")
+        self._batch_sizes = {
+            ModeKeys.TRAIN: train_batch_size,
+            ModeKeys.EVAL: eval_batch_size,
+            ModeKeys.PREDICT: predict_batch_size,
+        }
+        for mode, size in self._batch_sizes.items():
+            if use_tpu and size is not None:
+                check_positive_integer(_BATCH_ARGUMENTS[mode], size)
+        super().__init__(model_fn, model_dir, config, params, warm_start_from)
+        self._tpu_run_config = config
+        self._use_tpu = use_tpu
+        self._eval_on_tpu = eval_on_tpu
+        self._batch_axis = batch_axis
+
+    def _layout(self, mode: str, input_fn: InputFn) -> Layout:
+        _require_params("input_fn", input_fn)
+        size = self._batch_sizes[mode]
+        if self._use_tpu and (self._eval_on_tpu or mode == ModeKeys.TRAIN):
+            return self._tpu_layout(mode, size)
+        layout = super()._layout(mode, input_fn)
+        batch = {} if size is None else {"batch_size": size}
+        return dataclasses.replace(
+            layout,
+            global_batch_size=size and size * layout.replicas,
+            input_params=batch,
+            model_params={**batch, "use_tpu": False},
+        )
+
+    def _export_params(self) -> dict[str, Any]:
+        return {"use_tpu": False}
+
+    def _tpu_layout(self, mode: str, size: int | None) -> Layout:
+        config, argument = self._tpu_run_config, _BATCH_ARGUMENTS[mode]
+        if size is None:
+            raise UsageError(f"With use_tpu=True, {argument} must be set; received None.")
+        address = config.evaluation_master if mode == ModeKeys.EVAL else config.master
+        find = functools.partial(_find_devices, config.cluster or address, config.tpu_config.num_shards)
+        placement = self._placement(f"tpu {address}", find)
+        replicas, feeding = placement.replicas, _feeding(config.tpu_config, mode)
+        if size % replicas and feeding is not Feeding.BROADCAST:
+            raise UsageError(
+                f"{argument} must be divisible by the {replicas} replicas; received {size}. "
+                f"Use {size + -size % replicas}, or change num_shards."
+            )
+        share = size // replicas
+        return Layout(
+            placement,
+            feeding,
+            loop_length=LoopLength.parse(config.tpu_config.iterations_per_loop),
+            global_batch_size=size,
+            input_params={"batch_size": size if feeding in (Feeding.SPLIT, Feeding.BROADCAST) else share},
+            model_params={"batch_size": size if feeding is Feeding.BROADCAST else share, "use_tpu": True},
+            batch_axis=self._batch_axis,
+            host_call_every_n_steps=config.tpu_config.experimental_host_call_every_n_steps,
+        )
+
+
+def _feeding(config: TPUConfig, mode: str) -> Feeding:
+    kind, training = config.per_host_input_for_training, mode == ModeKeys.TRAIN
+    if not training and config.eval_training_input_configuration == InputPipelineConfig.SLICED:
+        return Feeding.SPLIT
+    if kind == InputPipelineConfig.PER_SHARD_V1 and training:
+        return Feeding.OWN_INPUT
+    if kind == InputPipelineConfig.PER_HOST_V2:
+        return Feeding.IN_TURN
+    return Feeding.BROADCAST if kind == InputPipelineConfig.BROADCAST else Feeding.SPLIT
+
+
+def _find_devices(named_tpu: Any, num_shards: int | None) -> devices.Placement:
+    placement = devices.tpu_or_fallback(named_tpu, num_shards)
+    if placement.is_tpu:
+        logger.info("Running %s.", placement.describe())
+    else:
+        logger.warning("No TPU found: running %s.", placement.describe())
+    return placement
+
+
+def _require_params(name: str, function: Callable[..., Any]) -> None:
+    if "params" not in parameter_names(function):
+        raise UsageError(
+            f'{name} must take `params`, in which TPUEstimator passes params["batch_size"]; '
+            f"it takes {sorted(parameter_names(function))}."
+        )
