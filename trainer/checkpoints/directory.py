@@ -50,7 +50,9 @@ def checkpoints_iterator(
 class CheckpointDirectory:
     """Adds checkpoints to a folder, and deletes those that are no longer wanted."""
 
-    def __init__(self, model_dir: str, keep_max: int | None, keep_every_hours: float | None) -> None:
+    def __init__(
+        self, model_dir: str, keep_max: int | None, keep_every_hours: float | None
+    ) -> None:
         self._model_dir = model_dir
         self._keep_max = keep_max
         self._keep_every_secs = keep_every_hours * 3600 if keep_every_hours else float("inf")

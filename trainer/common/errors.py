@@ -3,7 +3,11 @@
 import numbers
 
 
-class UsageError(ValueError):
+class TrainerError(Exception):
+    """Its message says all there is to know. The command line shows no traceback, and exits 1."""
+
+
+class UsageError(TrainerError, ValueError):
     """An argument, a flag or the data is wrong. The command line exits with status 2."""
 
 

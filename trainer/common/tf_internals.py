@@ -18,6 +18,7 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.indexed_slices import IndexedSlicesValue
 from tensorflow.python.framework.stack import default_session
+from tensorflow.python.lib.io import _pywrap_record_io
 from tensorflow.python.ops import summary_ops_v2
 from tensorflow.python.saved_model.model_utils import export_output, export_utils
 from tensorflow.python.tpu import tpu_function
@@ -60,7 +61,9 @@ def summary_writer_initializers() -> list[tf.Operation]:
     return list(summary_ops_v2.summary_writer_initializer_op())
 
 
-def add_listeners(saver_hook: tf.compat.v1.train.CheckpointSaverHook, listeners: Sequence[Any]) -> None:
+def add_listeners(
+    saver_hook: tf.compat.v1.train.CheckpointSaverHook, listeners: Sequence[Any]
+) -> None:
     saver_hook._listeners += [each for each in listeners if each not in saver_hook._listeners]
 
 
@@ -117,6 +120,11 @@ def call_function(name: str, inputs: Sequence[tf.Tensor], output_count: int) -> 
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     attrs = ("executor_type", "", "config_proto", config.SerializeToString())
     return list(execute.execute(name, output_count, list(inputs), attrs, context.context()))
+
+
+def read_records(path: str) -> Iterator[bytes]:
+    """A TFRecord file's records, without the cost of a dataset."""
+    yield from _pywrap_record_io.RecordIterator(path, "")
 
 
 # Keras 3

@@ -16,7 +16,9 @@ def is_attached() -> bool:
 
 def connect(tpu: tf.distribute.cluster_resolver.ClusterResolver | str) -> tf.distribute.TPUStrategy:
     """Returns the strategy for a resolver, a `grpc://` address or `LOCAL`."""
-    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu) if isinstance(tpu, str) else tpu
+    resolver = (
+        tf.distribute.cluster_resolver.TPUClusterResolver(tpu) if isinstance(tpu, str) else tpu
+    )
     address = resolver.master()
     if address not in _strategies:
         if address not in ("", LOCAL):

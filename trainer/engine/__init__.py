@@ -12,4 +12,16 @@ from tpu_trainer.engine.step import Step
 from tpu_trainer.engine.tracing import Trace, sums_across_replicas, written_variables
 from tpu_trainer.engine.workspace import Workspace
 
-__all__ = ["Fetches", "Loop", "LoopResult", "Pacer", "Session", "Step", "Trace", "Workspace", "needed_ops", "sums_across_replicas", "written_variables",]
+__all__ = [
+    "Fetches",
+    "Loop",
+    "LoopResult",
+    "Pacer",
+    "Session",
+    "Step",
+    "Trace",
+    "Workspace",
+    "needed_ops",
+    "sums_across_replicas",
+    "written_variables",
+]

@@ -23,6 +23,7 @@ class LoopResult:
     global_step: int
     input_ended: bool
     reports: list[Any] | None = None  # None if no step ran.
+    compiled: bool = False  # Whether this was the first run of its variant.
 
 
 class Loop:
@@ -55,6 +56,7 @@ class Loop:
         state = self._session.state
         with tf_internals.eager():
             feeds = convert_feeds(self._session.graph, feed_dict)
+            known = len(self._variants)
             plan, function = self.compile(fetches, feeds)
             externals = [feeds[r] if r in feeds else state.resource(r) for r, _ in plan.externals]
             limits = [iterations, _NO_LIMIT if until_step is None else until_step, self._repeats]
@@ -67,9 +69,11 @@ class Loop:
             done, global_step, self._repeats, ended = counts.numpy().tolist()
             if not done:
                 return LoopResult(0, global_step, bool(ended))
-            self._last_values = feeds | {w.ref: v for w, v in zip(plan.watched, watched, strict=True)}
+            self._last_values = feeds | {
+                w.ref: v for w, v in zip(plan.watched, watched, strict=True)
+            }
             reports = [value.numpy() for value in watched[: len(self._step.reports)]]
-            return LoopResult(done, global_step, bool(ended), reports)
+            return LoopResult(done, global_step, bool(ended), reports, len(self._variants) > known)
 
     def fetched(self, fetches: Fetches) -> Any:
         """The values of the fetches that were given to the last `run` that made a step."""
@@ -102,7 +106,9 @@ class Loop:
             self._variants[key] = plan, function
         return self._variants[key]
 
-    def _extras(self, fetches: Fetches | None) -> tuple[Sequence[tf.Tensor], Sequence[tf.Operation]]:
+    def _extras(
+        self, fetches: Fetches | None
+    ) -> tuple[Sequence[tf.Tensor], Sequence[tf.Operation]]:
         """What the step must return and run, beyond its own work, to answer `fetches`."""
         if self._step.is_whole:
             return (fetches.tensors, fetches.ops) if fetches else ((), ())

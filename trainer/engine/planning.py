@@ -73,7 +73,9 @@ class Parts:
         self.all_ops = self.input_ops | self.replica_ops | self.host_ops
 
     def on_replica(self, tensor: tf.Tensor) -> bool:
-        return self._step.is_whole or (tensor.op in self.replica_ops and tensor.op not in self.host_ops)
+        return self._step.is_whole or (
+            tensor.op in self.replica_ops and tensor.op not in self.host_ops
+        )
 
 
 def frontier(
@@ -210,7 +212,9 @@ def _stages(state: State, model: Program) -> tuple[LiftedStage, ...]:
     hoisting.hoist_sums(model)
     stages = staging.cut(model)
     for each in (each for stage in stages for each in stage.sums):
-        if sorted(replica for group in each.groups for replica in group) != [*range(placement.replicas)]:
+        if sorted(replica for group in each.groups for replica in group) != [
+            *range(placement.replicas)
+        ]:
             raise UsageError(
                 f"The group_assignment of {each.total.node!r} must name each of the "
                 f"{placement.replicas} replicas once; received {[list(g) for g in each.groups]}."

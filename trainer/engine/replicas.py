@@ -67,7 +67,9 @@ def run_replicas(
     ]
 
 
-def restore_shapes(values: Values, refs: Sequence[Ref], shapes: Mapping[Ref, tf.TensorSpec]) -> None:
+def restore_shapes(
+    values: Values, refs: Sequence[Ref], shapes: Mapping[Ref, tf.TensorSpec]
+) -> None:
     """A call's outputs have no static shape, which a TPU and NCCL both want."""
     for ref in refs:
         if ref in shapes:

@@ -96,7 +96,9 @@ class Session(tf_internals.SessionInterface):
         key = tuple(map(Ref.of, tensors)), tuple(ops), frozenset(feeds), len(already_run)
         with tf_internals.eager():
             if key not in self._runs:
-                self._runs[key] = self._prepare(reading.read_graph(tensors, ops, feeds, already_run))
+                self._runs[key] = self._prepare(
+                    reading.read_graph(tensors, ops, feeds, already_run)
+                )
             return self._execute(self._runs[key], feeds)
 
     def _prepare(self, program: Program) -> _Run:
@@ -115,7 +117,9 @@ class Session(tf_internals.SessionInterface):
             for variable in self.graph.get_collection(key)
         ]
         ordering.order(program, first=initializers)
-        written = [variables[ref] for ref in ordering.written_resources(program) if ref in variables]
+        written = [
+            variables[ref] for ref in ordering.written_resources(program) if ref in variables
+        ]
         # Storage always holds something, so only we know which variables have a real value.
         questions = {
             node.ref: variables[node.inputs[0]].name

@@ -64,7 +64,9 @@ class State:
 
     def check_initialized(self, program: Program) -> None:
         """Storage is reused, so a variable that nobody set would otherwise hold a stale value."""
-        unset = {ref: s.name for ref, s in program.variables().items() if s.name not in self.initialized}
+        unset = {
+            ref: s.name for ref, s in program.variables().items() if s.name not in self.initialized
+        }
         missing = []
         for node in program.nodes if unset else ():
             for ref in node.inputs:

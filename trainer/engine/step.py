@@ -15,7 +15,9 @@ class Step:
     global_step: tf.Variable
     replica_ops: list[tf.Operation] = dataclasses.field(default_factory=list)
     # Each of the model's placeholders, and the host's tensor to give it on each replica.
-    replica_inputs: list[tuple[tf.Tensor, list[tf.Tensor]]] = dataclasses.field(default_factory=list)
+    replica_inputs: list[tuple[tf.Tensor, list[tf.Tensor]]] = dataclasses.field(
+        default_factory=list
+    )
     # Each of the host's placeholders, and the model's tensor to concatenate into it.
     host_inputs: list[tuple[tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=list)
     host_ops: list[tf.Operation] = dataclasses.field(default_factory=list)

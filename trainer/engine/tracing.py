@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.engine.passes.ordering import writes_input
-from tpu_trainer.engine.program.reading import needed_ops, read_op, variable_spec
 from tpu_trainer.engine.passes.staging import SUM, has_sums
 from tpu_trainer.engine.program.model import CONTROL_FLOW, Program
+from tpu_trainer.engine.program.reading import needed_ops, read_op, variable_spec
 
 v1 = tf.compat.v1
 
@@ -93,7 +93,9 @@ class Trace:
     def forgotten_layer_updates(self, step_ops: Iterable[tf.Operation]) -> list[str]:
         """The variables that `tf.layers` or tf-keras meant to update, but `step_ops` do not."""
         reached = needed_ops(step_ops)
-        listed = [getattr(item, "op", item) for item in self.graph.get_collection(v1.GraphKeys.UPDATE_OPS)]
+        listed = [
+            getattr(item, "op", item) for item in self.graph.get_collection(v1.GraphKeys.UPDATE_OPS)
+        ]
         meant = written_variables(needed_ops(op for op in listed if isinstance(op, tf.Operation)))
         meant |= written_variables(
             op

@@ -32,7 +32,9 @@ class Workspace:
         self._left_over, self._in_use = self._in_use, {}
 
     def variable(self, spec: VariableSpec, *, on_host: bool) -> "ReplicatedVariable":
-        return self.reuse((spec, on_host), lambda: ReplicatedVariable(spec, self.placement, on_host))
+        return self.reuse(
+            (spec, on_host), lambda: ReplicatedVariable(spec, self.placement, on_host)
+        )
 
 
 class ReplicatedVariable:

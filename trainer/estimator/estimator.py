@@ -114,16 +114,24 @@ class Estimator:
     ) -> Self:
         """Trains for `steps` more steps, or up to global step `max_steps`, or until input ends."""
         if steps is not None and max_steps is not None:
-            raise UsageError(f"Only one of steps and max_steps may be set; received {steps} and {max_steps}.")
+            raise UsageError(
+                f"Only one of steps and max_steps may be set; received {steps} and {max_steps}."
+            )
         steps, max_steps = _step_count("steps", steps), _step_count("max_steps", max_steps)
-        if max_steps is not None and max_steps <= checkpoints.global_step_of(self.latest_checkpoint()):
+        if max_steps is not None and max_steps <= checkpoints.global_step_of(
+            self.latest_checkpoint()
+        ):
             logger.info("Not training: %s has already reached step %d.", self._model_dir, max_steps)
             return self
         listeners = list(saving_listeners or ())
         if not all(isinstance(listener, Listener) for listener in listeners):
-            raise TypeError(f"saving_listeners must be CheckpointSaverListeners; received {listeners}.")
+            raise TypeError(
+                f"saving_listeners must be CheckpointSaverListeners; received {listeners}."
+            )
         layout = self._layout(ModeKeys.TRAIN, input_fn)
-        training = Training(self._model, self._model_dir, input_fn, layout, checked_hooks(hooks), listeners)
+        training = Training(
+            self._model, self._model_dir, input_fn, layout, checked_hooks(hooks), listeners
+        )
         with self._workspace(ModeKeys.TRAIN, layout.placement) as workspace:
             training.run(workspace, self._events(self._model_dir), steps, max_steps)
         return self
@@ -146,7 +154,9 @@ class Estimator:
             )
         metrics = {key: value for key, value in results.items() if key != "global_step"}
         self._events(self.eval_dir(name)).write(int(results["global_step"]), metrics)
-        shown = ", ".join(f"{key} = {value!s}" for key, value in metrics.items() if not isinstance(value, bytes))
+        shown = ", ".join(
+            f"{key} = {value!s}" for key, value in metrics.items() if not isinstance(value, bytes)
+        )
         logger.info("Evaluated step %d: %s", results["global_step"], shown)
         return results
 
@@ -163,11 +173,19 @@ class Estimator:
         checkpoint = self._checkpoint_to_use(checkpoint_path, "Predicting")
         with self._workspace(ModeKeys.PREDICT, layout.placement) as workspace:
             batches = prediction.predict_batches(
-                self._model, input_fn, layout, workspace, checked_hooks(hooks), checkpoint, predict_keys
+                self._model,
+                input_fn,
+                layout,
+                workspace,
+                checked_hooks(hooks),
+                checkpoint,
+                predict_keys,
             )
             with contextlib.closing(batches):
                 for batch in batches:
-                    yield from prediction.single_examples(batch) if yield_single_examples else [batch]
+                    yield from (
+                        prediction.single_examples(batch) if yield_single_examples else [batch]
+                    )
 
     def export_saved_model(
         self,
@@ -180,9 +198,13 @@ class Estimator:
     ) -> bytes:
         """Writes a SavedModel to a new folder in `export_dir_base`, and returns its path."""
         if not callable(serving_input_receiver_fn):
-            raise UsageError(f"serving_input_receiver_fn must be a function; received {serving_input_receiver_fn!r}.")
+            raise UsageError(
+                f"serving_input_receiver_fn must be a function; received {serving_input_receiver_fn!r}."
+            )
         if experimental_mode != ModeKeys.PREDICT:
-            raise UnsupportedError(f"Only ModeKeys.PREDICT can be exported; received {experimental_mode!r}.")
+            raise UnsupportedError(
+                f"Only ModeKeys.PREDICT can be exported; received {experimental_mode!r}."
+            )
         checkpoint = checkpoint_path or self.latest_checkpoint() or self._warm_start_checkpoint()
         with self._workspace(_EXPORT, self._one_device()) as workspace:
             return exporting.export_saved_model(
@@ -201,7 +223,10 @@ class Estimator:
         if mode != ModeKeys.TRAIN or strategy is None:
             return Layout(self._one_device())
         placement = self._placement("train_distribute", lambda: devices.from_strategy(strategy))
-        return Layout(placement, Feeding.IN_TURN if placement.replicas > 1 or placement.is_tpu else Feeding.WHOLE)
+        return Layout(
+            placement,
+            Feeding.IN_TURN if placement.replicas > 1 or placement.is_tpu else Feeding.WHOLE,
+        )
 
     def _export_params(self) -> dict[str, Any]:
         return {}
@@ -233,7 +258,9 @@ class Estimator:
     def _required_checkpoint(self) -> str:
         checkpoint = self.latest_checkpoint()
         if checkpoint is None:
-            raise UsageError(f"Could not find a trained model in {self._model_dir}. Call train first.")
+            raise UsageError(
+                f"Could not find a trained model in {self._model_dir}. Call train first."
+            )
         return checkpoint
 
     def _warm_start_checkpoint(self) -> str | None:
@@ -246,7 +273,9 @@ class Estimator:
 def _choose_model_dir(given: Path | None, in_config: str | None) -> str:
     folder = in_config if given is None else os.fspath(given)
     if in_config is not None and folder != in_config:
-        raise UsageError(f"model_dir is {folder!r} here but {in_config!r} in the config. Set one of them.")
+        raise UsageError(
+            f"model_dir is {folder!r} here but {in_config!r} in the config. Set one of them."
+        )
     if folder is None:
         folder = tempfile.mkdtemp(prefix="tpu-trainer-")
         logger.warning("No model_dir was given; using the temporary folder %s", folder)

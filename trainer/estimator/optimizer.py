@@ -34,18 +34,26 @@ class CrossShardOptimizer(v1.train.Optimizer):
         group_assignment: Sequence[Sequence[int]] | None = None,
     ) -> None:
         if reduction not in (Reduction.SUM, Reduction.MEAN):
-            raise UsageError(f"reduction must be Reduction.SUM or Reduction.MEAN; received {reduction!r}.")
+            raise UsageError(
+                f"reduction must be Reduction.SUM or Reduction.MEAN; received {reduction!r}."
+            )
         self._is_keras = isinstance(opt, keras.optimizers.Optimizer)
         if not self._is_keras and not isinstance(opt, v1.train.Optimizer):
-            raise TypeError(f"opt must be a tf.compat.v1.train or Keras 3 optimizer; received {opt!r}.")
+            raise TypeError(
+                f"opt must be a tf.compat.v1.train or Keras 3 optimizer; received {opt!r}."
+            )
         if group_assignment and len({len(group) for group in group_assignment}) > 1:
-            raise UsageError(f"The groups of group_assignment must be of one size; received {group_assignment}.")
+            raise UsageError(
+                f"The groups of group_assignment must be of one size; received {group_assignment}."
+            )
         super().__init__(use_locking=False, name=name)
         self._opt = opt
         self._reduction = reduction
         self._group_assignment = group_assignment
 
-    def compute_gradients(self, loss: Any, var_list: Any = None, **kwargs: Any) -> GradientsAndVariables:
+    def compute_gradients(
+        self, loss: Any, var_list: Any = None, **kwargs: Any
+    ) -> GradientsAndVariables:
         if var_list is not None:
             var_list = [_tf_variable(variable) for variable in tf.nest.flatten(var_list)]
         if self._is_keras:
@@ -72,7 +80,9 @@ class CrossShardOptimizer(v1.train.Optimizer):
             summed = [(gradient, _tf_variable(variable)) for gradient, variable in summed]
             return self._opt.apply_gradients(summed, global_step, name)
         # Keras applies constraints and weight-decay exclusions to its own variables only.
-        self._opt.apply_gradients([(g, tf_internals.keras_variable(v)) for g, v in summed if g is not None])
+        self._opt.apply_gradients(
+            [(g, tf_internals.keras_variable(v)) for g, v in summed if g is not None]
+        )
         return tf.group([] if global_step is None else global_step.assign_add(1), name=name)
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:

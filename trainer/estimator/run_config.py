@@ -17,7 +17,11 @@ _NOT_NEGATIVE = (
     "save_checkpoints_secs",
     "keep_checkpoint_max",
 )
-_POSITIVE = ("keep_checkpoint_every_n_hours", "log_step_count_steps", "session_creation_timeout_secs")
+_POSITIVE = (
+    "keep_checkpoint_every_n_hours",
+    "log_step_count_steps",
+    "session_creation_timeout_secs",
+)
 
 
 class BaseRunConfig:
@@ -66,8 +70,12 @@ class BaseRunConfig:
         self.model_dir = None if model_dir is None else os.fspath(model_dir)
         self.tf_random_seed = tf_random_seed
         self.save_summary_steps = save_summary_steps
-        self.save_checkpoints_steps = None if save_checkpoints_steps is _UNSET else save_checkpoints_steps
-        self.save_checkpoints_secs = None if save_checkpoints_secs is _UNSET else save_checkpoints_secs
+        self.save_checkpoints_steps = (
+            None if save_checkpoints_steps is _UNSET else save_checkpoints_steps
+        )
+        self.save_checkpoints_secs = (
+            None if save_checkpoints_secs is _UNSET else save_checkpoints_secs
+        )
         self.session_config = session_config
         self.keep_checkpoint_max = keep_checkpoint_max
         self.keep_checkpoint_every_n_hours = keep_checkpoint_every_n_hours
@@ -119,9 +127,13 @@ class BaseRunConfig:
                 rule = "positive" if name in _POSITIVE else "at least 0"
                 raise UsageError(f"{name} must be {rule}, or None; received {value}.")
         if self.tf_random_seed is not None and not isinstance(self.tf_random_seed, int):
-            raise UsageError(f"tf_random_seed must be an integer; received {self.tf_random_seed!r}.")
+            raise UsageError(
+                f"tf_random_seed must be an integer; received {self.tf_random_seed!r}."
+            )
         if self.experimental_distribute is not None:
-            raise UnsupportedError("experimental_distribute is not supported. Use train_distribute.")
+            raise UnsupportedError(
+                "experimental_distribute is not supported. Use train_distribute."
+            )
 
 
 class RunConfig(BaseRunConfig):
@@ -140,7 +152,9 @@ class RunConfig(BaseRunConfig):
     ) -> None:
         super().__init__(**kwargs)
         if master is not None and cluster is not None:
-            raise UsageError(f"Only one of master and cluster may be set; received master={master!r} too.")
+            raise UsageError(
+                f"Only one of master and cluster may be set; received master={master!r} too."
+            )
         self.tpu_config = tpu_config or TPUConfig()
         self.cluster = cluster
         self.master = master or ""

@@ -60,7 +60,9 @@ class EstimatorSpec(
             raise TypeError(f"scaffold must be a tf.train.Scaffold; received {scaffold!r}.")
         if mode == ModeKeys.PREDICT:
             _check_predictions(predictions)
-            export_outputs = tf_internals.export_utils.get_export_outputs(export_outputs, predictions)
+            export_outputs = tf_internals.export_utils.get_export_outputs(
+                export_outputs, predictions
+            )
         return super().__new__(
             cls,
             mode,
@@ -173,15 +175,21 @@ def _check_host_call(name: str, call: Any) -> None:
         raise UsageError(f"{name}[1] must be a list or a dictionary; received {arguments!r}.")
     signature = inspect.signature(function)
     try:
-        signature.bind(**arguments) if isinstance(arguments, Mapping) else signature.bind(*arguments)
+        signature.bind(**arguments) if isinstance(arguments, Mapping) else signature.bind(
+            *arguments
+        )
     except TypeError as error:
-        raise UsageError(f"The tensors of {name} must match its function's {signature}: {error}.") from None
+        raise UsageError(
+            f"The tensors of {name} must match its function's {signature}: {error}."
+        ) from None
 
 
 def _check_predictions(predictions: Any) -> None:
     for value in predictions.values() if isinstance(predictions, Mapping) else [predictions]:
         if not tf.is_tensor(value):
-            raise TypeError(f"predictions must be a tensor or a dictionary of them; received {value!r}.")
+            raise TypeError(
+                f"predictions must be a tensor or a dictionary of them; received {value!r}."
+            )
 
 
 def _scalar_loss(loss: Any) -> tf.Tensor:

@@ -78,7 +78,9 @@ class TPUConfig(
         LoopLength.parse(iterations_per_loop)
         if num_shards is not None:
             check_positive_integer("num_shards", num_shards)
-        check_positive_integer("experimental_host_call_every_n_steps", experimental_host_call_every_n_steps)
+        check_positive_integer(
+            "experimental_host_call_every_n_steps", experimental_host_call_every_n_steps
+        )
         if num_cores_per_replica not in (None, 1) or input_partition_dims is not None:
             raise UnsupportedError(
                 f"Model parallelism is not supported; received num_cores_per_replica="
@@ -86,10 +88,14 @@ class TPUConfig(
                 "Leave both unset."
             )
         if experimental_feed_hook is not None:
-            raise UnsupportedError("experimental_feed_hook is not supported: there is no infeed. Leave it unset.")
+            raise UnsupportedError(
+                "experimental_feed_hook is not supported: there is no infeed. Leave it unset."
+            )
         kinds = InputPipelineConfig
         if isinstance(per_host_input_for_training, bool):
-            per_host_input_for_training = kinds.PER_HOST_V1 if per_host_input_for_training else kinds.PER_SHARD_V1
+            per_host_input_for_training = (
+                kinds.PER_HOST_V1 if per_host_input_for_training else kinds.PER_SHARD_V1
+            )
         if per_host_input_for_training not in range(kinds.PER_SHARD_V1, kinds.SLICED + 1):
             raise UsageError(
                 "per_host_input_for_training must be a boolean or an InputPipelineConfig; "

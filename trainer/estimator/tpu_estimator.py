@@ -65,11 +65,17 @@ class TPUEstimator(Estimator):
         _require_params("model_fn", model_fn)
         for key in _RESERVED_PARAMS:
             if params is not None and key in params:
-                raise UsageError(f"params may not hold {key!r}, which TPUEstimator sets. Rename it.")
+                raise UsageError(
+                    f"params may not hold {key!r}, which TPUEstimator sets. Rename it."
+                )
         if embedding_config_spec is not None:
-            raise UnsupportedError("TPU embeddings (embedding_config_spec) are not supported. Use tf.nn.embedding_lookup.")
+            raise UnsupportedError(
+                "TPU embeddings (embedding_config_spec) are not supported. Use tf.nn.embedding_lookup."
+            )
         if not export_to_cpu:
-            raise UnsupportedError("export_to_cpu=False is not supported: an export is for CPUs and GPUs.")
+            raise UnsupportedError(
+                "export_to_cpu=False is not supported: an export is for CPUs and GPUs."
+            )
         self._batch_sizes = {
             ModeKeys.TRAIN: train_batch_size,
             ModeKeys.EVAL: eval_batch_size,
@@ -106,7 +112,9 @@ class TPUEstimator(Estimator):
         if size is None:
             raise UsageError(f"With use_tpu=True, {argument} must be set; received None.")
         address = config.evaluation_master if mode == ModeKeys.EVAL else config.master
-        find = functools.partial(_find_devices, config.cluster or address, config.tpu_config.num_shards)
+        find = functools.partial(
+            _find_devices, config.cluster or address, config.tpu_config.num_shards
+        )
         placement = self._placement(f"tpu {address}", find)
         replicas, feeding = placement.replicas, _feeding(config.tpu_config, mode)
         if size % replicas and feeding is not Feeding.BROADCAST:
@@ -120,8 +128,13 @@ class TPUEstimator(Estimator):
             feeding,
             loop_length=LoopLength.parse(config.tpu_config.iterations_per_loop),
             global_batch_size=size,
-            input_params={"batch_size": size if feeding in (Feeding.SPLIT, Feeding.BROADCAST) else share},
-            model_params={"batch_size": size if feeding is Feeding.BROADCAST else share, "use_tpu": True},
+            input_params={
+                "batch_size": size if feeding in (Feeding.SPLIT, Feeding.BROADCAST) else share
+            },
+            model_params={
+                "batch_size": size if feeding is Feeding.BROADCAST else share,
+                "use_tpu": True,
+            },
             batch_axis=self._batch_axis,
             host_call_every_n_steps=config.tpu_config.experimental_host_call_every_n_steps,
         )

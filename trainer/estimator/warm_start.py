@@ -20,7 +20,11 @@ def warm_start_settings(source: Any) -> WarmStartSettings | None:
     if source is None or isinstance(source, WarmStartSettings):
         return source
     if not isinstance(source, str | bytes | os.PathLike):
-        raise ValueError(f"warm_start_from must be a path or WarmStartSettings; received {source!r}.")
+        raise ValueError(
+            f"warm_start_from must be a path or WarmStartSettings; received {source!r}."
+        )
     path = os.fsdecode(source)
     in_saved_model = os.path.join(path, "variables", "variables")
-    return WarmStartSettings(in_saved_model if tf.io.gfile.exists(in_saved_model + ".index") else path)
+    return WarmStartSettings(
+        in_saved_model if tf.io.gfile.exists(in_saved_model + ".index") else path
+    )

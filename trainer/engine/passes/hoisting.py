@@ -73,8 +73,12 @@ def _split(node: Node) -> list[Node]:
         name = f"{node.name}/stage_{level}"
         stages = [branch[level] for branch in branches]
         exported = [(b, ref) for b, stage in enumerate(stages) for ref in _exports(stage)]
-        made = [_Carried(b, ref, Ref(name, i), dtypes[b][ref]) for i, (b, ref) in enumerate(exported)]
-        results = [[t.inner if t.branch == b else t.dtype for t in made] for b in range(len(bodies))]
+        made = [
+            _Carried(b, ref, Ref(name, i), dtypes[b][ref]) for i, (b, ref) in enumerate(exported)
+        ]
+        results = [
+            [t.inner if t.branch == b else t.dtype for t in made] for b in range(len(bodies))
+        ]
         nodes.append(_piece(node, name, after, stages, carried, results, [t.dtype for t in made]))
         carried += [t for t in made if t.inner not in bodies[t.branch].arguments]
         outer = {(t.branch, t.inner): t.outer for t in made}

@@ -65,7 +65,9 @@ def control_streams(program: Program, *, per_replica: bool) -> dict[VariableSpec
         if per_replica:
             nodes = _Builder(handle.node)
             key = nodes.constant([_hash(seed, seed2)], tf.int64)
-            nodes.add("AssignVariableOp", handle, nodes.join(POSITION, key, tf.int64), dtype=tf.int64)
+            nodes.add(
+                "AssignVariableOp", handle, nodes.join(POSITION, key, tf.int64), dtype=tf.int64
+            )
             prelude += nodes.made
     _prepend(program, prelude)
     return streams
@@ -78,7 +80,9 @@ def key_keras_seeds(program: Program, seed_variables: Collection[str]) -> None:
         if spec.name not in seed_variables:
             continue
         nodes = _Builder(f"{handle.node}/keyed")
-        own_seed = nodes.slice(nodes.add("ReadVariableOp", handle, dtype=spec.dtype), 0, 1, spec.dtype)
+        own_seed = nodes.slice(
+            nodes.add("ReadVariableOp", handle, dtype=spec.dtype), 0, 1, spec.dtype
+        )
         counter = nodes.add(
             "StatelessRandomUniformIntV2",
             nodes.constant([1], tf.int32),
@@ -198,7 +202,9 @@ def _make_stateless(node: Node, handle: Ref) -> list[Node]:
         twin = make_node(node.name, _OTHER_TWINS[node.op], [first, *source], T=first_dtype)
     else:
         pair = nodes.constant([2], tf.int32)
-        seed = nodes.add("StatelessRandomUniformFullIntV2", pair, *source, dtype=tf.int32, Tshape=tf.int32)
+        seed = nodes.add(
+            "StatelessRandomUniformFullIntV2", pair, *source, dtype=tf.int32, Tshape=tf.int32
+        )
         twin = make_node(
             node.name, _OTHER_TWINS[node.op], [first, *others, seed],
             T=first_dtype, Tseed=tf.int32, output_dtype=node.outputs[0],

@@ -64,7 +64,9 @@ def cut(program: Program) -> list[Stage]:
 def _connect(program: Program, members: list[list[Node]], summed: list[Ref]) -> list[Program]:
     """Makes a program of each stage's nodes, returning what later stages and sums will need."""
     dtypes = program.dtypes()
-    constants = {n.ref: n for n in program.nodes if n.op == "Const" and n.ref not in program.arguments}
+    constants = {
+        n.ref: n for n in program.nodes if n.op == "Const" and n.ref not in program.arguments
+    }
     effects = set(program.effects)
     wanted_later = dict.fromkeys([*program.results, *summed])
     awaited_later: set[str] = set()
@@ -76,7 +78,9 @@ def _connect(program: Program, members: list[list[Node]], summed: list[Ref]) -> 
             if ref in program.arguments or ref.node not in names
         )  # fmt: skip
         # A constant is copied, not passed, so that it remains one for shape inference.
-        copies = [dataclasses.replace(constants[ref], after=[]) for ref in outside if ref in constants]
+        copies = [
+            dataclasses.replace(constants[ref], after=[]) for ref in outside if ref in constants
+        ]
         arguments = {
             ref: program.arguments.get(ref, Argument(dtypes[ref]))
             for ref in outside
@@ -86,7 +90,9 @@ def _connect(program: Program, members: list[list[Node]], summed: list[Ref]) -> 
             dataclasses.replace(node, after=[name for name in node.after if name in names])
             for node in own
         ]
-        results = [ref for ref in wanted_later if ref.node in names and ref not in program.arguments]
+        results = [
+            ref for ref in wanted_later if ref.node in names and ref not in program.arguments
+        ]
         must_run = [
             node.name
             for node in own

@@ -19,7 +19,12 @@ from tpu_trainer.engine.program.model import (
 
 # Hints for building a graph. They hold per-process counters, which would make equal programs
 # look different, or name nodes that a cut may leave behind.
-_BUILD_TIME_ATTRS = ("_class", "_gradient_op_type", "forward_function_name", "backward_function_name")
+_BUILD_TIME_ATTRS = (
+    "_class",
+    "_gradient_op_type",
+    "forward_function_name",
+    "backward_function_name",
+)
 
 
 def is_resource_source(op: tf.Operation) -> bool:
@@ -74,7 +79,9 @@ def read_graph(
         ref = Ref.of(tensor)
         if ref in fed or ref.node not in names:
             is_variable = tensor.op.type == "VarHandleOp"
-            arguments[ref] = Argument(tensor.dtype, variable_spec(tensor.op) if is_variable else None)
+            arguments[ref] = Argument(
+                tensor.dtype, variable_spec(tensor.op) if is_variable else None
+            )
     nodes = [read_op(op, names) for op in ops]
     kept_effects = [op.name for op in effects if op.name in names]
     return Program(arguments, nodes, [Ref.of(tensor) for tensor in results], kept_effects)

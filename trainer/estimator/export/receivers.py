@@ -10,7 +10,9 @@ from tpu_trainer.common.errors import UsageError
 
 v1 = tf.compat.v1
 
-_Receiver = collections.namedtuple("_Receiver", "features receiver_tensors receiver_tensors_alternatives")
+_Receiver = collections.namedtuple(
+    "_Receiver", "features receiver_tensors receiver_tensors_alternatives"
+)
 
 
 class ServingInputReceiver(_Receiver):
@@ -40,8 +42,12 @@ class TensorServingInputReceiver(_Receiver):
         receiver_tensors_alternatives: Mapping[str, Any] | None = None,
     ) -> Self:
         if not tf.is_tensor(features):
-            raise UsageError(f"features must be one tensor; received {features!r}. Use ServingInputReceiver.")
-        return super().__new__(cls, features, *_inputs(receiver_tensors, receiver_tensors_alternatives))
+            raise UsageError(
+                f"features must be one tensor; received {features!r}. Use ServingInputReceiver."
+            )
+        return super().__new__(
+            cls, features, *_inputs(receiver_tensors, receiver_tensors_alternatives)
+        )
 
 
 def build_parsing_serving_input_receiver_fn(
@@ -51,7 +57,9 @@ def build_parsing_serving_input_receiver_fn(
 
     def receiver_fn() -> ServingInputReceiver:
         examples = v1.placeholder(tf.string, [default_batch_size], name="input_example_tensor")
-        return ServingInputReceiver(tf.io.parse_example(examples, feature_spec), {"examples": examples})
+        return ServingInputReceiver(
+            tf.io.parse_example(examples, feature_spec), {"examples": examples}
+        )
 
     return receiver_fn
 
@@ -87,5 +95,7 @@ def _inputs(tensors: Any, alternatives: Mapping[str, Any] | None) -> tuple[Any, 
 def _named(argument: str, tensors: Any, default_name: str) -> dict[Any, Any]:
     named = dict(tensors) if isinstance(tensors, Mapping) else {default_name: tensors}
     if not all(map(tf.is_tensor, named.values())):
-        raise UsageError(f"{argument} must be a tensor or a dictionary of them; received {tensors!r}.")
+        raise UsageError(
+            f"{argument} must be a tensor or a dictionary of them; received {tensors!r}."
+        )
     return named

@@ -32,7 +32,9 @@ class ModelGraph:
         self.global_step = v1.train.create_global_step()
         tf_internals.create_global_step_read(trace.graph)
         with trace.on_host():
-            self.feed = build_feed(lambda extra: model.call_input_fn(input_fn, mode, extra), layout, mode)
+            self.feed = build_feed(
+                lambda extra: model.call_input_fn(input_fn, mode, extra), layout, mode
+            )
         self.step = Step(self.global_step, replica_inputs=self.feed.replica_inputs)
         spec = self._call_model_fn()
         self.keras_updates = trace.take_keras_updates()
@@ -60,7 +62,9 @@ class ModelGraph:
             )
         rows, *rest = tensor.shape.as_list()
         replicas = self.layout.replicas
-        joined = v1.placeholder(tensor.dtype, [rows and rows * replicas, *rest], name="from_replicas")
+        joined = v1.placeholder(
+            tensor.dtype, [rows and rows * replicas, *rest], name="from_replicas"
+        )
         self.step.host_inputs.append((joined, tensor))
         if self.feed.real_replicas is None:
             return joined
@@ -86,7 +90,9 @@ class ModelGraph:
         with around:
             return self.model.call_model_fn(self.feed.features, labels, self.mode, params)
 
-    def _add_host_calls(self, spec: specs.EstimatorSpec | specs.TPUEstimatorSpec) -> specs.EstimatorSpec:
+    def _add_host_calls(
+        self, spec: specs.EstimatorSpec | specs.TPUEstimatorSpec
+    ) -> specs.EstimatorSpec:
         if isinstance(spec, specs.EstimatorSpec):
             if self.mode == ModeKeys.EVAL and spec.eval_metric_ops and not self.step.is_whole:
                 raise UsageError(

@@ -56,16 +56,24 @@ class Model:
             raise UsageError("input_fn returns labels, so model_fn must take `labels`. Add it.")
         spec = self._call(self.model_fn, mode, extra_params, features=features, labels=labels)
         if not isinstance(spec, EstimatorSpec | TPUEstimatorSpec):
-            raise UsageError(f"model_fn must return an EstimatorSpec or a TPUEstimatorSpec; received {spec!r}.")
+            raise UsageError(
+                f"model_fn must return an EstimatorSpec or a TPUEstimatorSpec; received {spec!r}."
+            )
         # A spec is checked against the mode that it names, which may not be the one asked for.
         return spec if spec.mode == mode else type(spec)(**{**spec._asdict(), "mode": mode})
 
-    def call_input_fn(self, input_fn: Callable[..., Any], mode: str, extra_params: Mapping[str, Any]) -> Any:
+    def call_input_fn(
+        self, input_fn: Callable[..., Any], mode: str, extra_params: Mapping[str, Any]
+    ) -> Any:
         with tf.device("/device:CPU:0"):
             return self._call(input_fn, mode, extra_params, input_context=None)
 
     def _call(
-        self, function: Callable[..., Any], mode: str, extra_params: Mapping[str, Any], **offered: Any
+        self,
+        function: Callable[..., Any],
+        mode: str,
+        extra_params: Mapping[str, Any],
+        **offered: Any,
     ) -> Any:
         names = parameter_names(function)
         offered |= {"mode": mode, "config": self.config.replace()}

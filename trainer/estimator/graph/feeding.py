@@ -22,7 +22,9 @@ class Feed:
     features: Any = None
     labels: Any = None
     initializers: list[tf.Operation] = dataclasses.field(default_factory=list)
-    replica_inputs: list[tuple[tf.Tensor, list[tf.Tensor]]] = dataclasses.field(default_factory=list)
+    replica_inputs: list[tuple[tf.Tensor, list[tf.Tensor]]] = dataclasses.field(
+        default_factory=list
+    )
     # At the end of the input a step may be filled up. These count what is real in it.
     real_rows: tf.Tensor | None = None
     real_replicas: tf.Tensor | None = None
@@ -92,7 +94,9 @@ def _features_and_labels(batch: Any) -> tuple[Any, Any]:
     return batch[0], batch[1]
 
 
-def _consecutive_batches(feed: Feed, dataset: tf.data.Dataset, replicas: int, mode: str) -> list[Any]:
+def _consecutive_batches(
+    feed: Feed, dataset: tf.data.Dataset, replicas: int, mode: str
+) -> list[Any]:
     iterator = _iterator(feed, dataset)
     if mode == ModeKeys.TRAIN:
         return [_features_and_labels(iterator.get_next()) for _ in range(replicas)]

@@ -25,7 +25,9 @@ def complete_training_step(graph: ModelGraph) -> bool:
 
     if graph.layout.replicas > 1:
         _check_replicas_agree(graph)
-    forgotten = trace.forgotten_layer_updates([*step.replica_ops, *step.host_ops, graph.spec.loss.op])
+    forgotten = trace.forgotten_layer_updates(
+        [*step.replica_ops, *step.host_ops, graph.spec.loss.op]
+    )
     if forgotten:
         logger.warning(
             "train_op never updates %s, so evaluation will use their initial values. Make "

@@ -33,7 +33,9 @@ class Checkpointer:
         self._saver = saver
         self._listeners = listeners
         policy = saver.saver.saver_def
-        self._directory = CheckpointDirectory(model_dir, policy.max_to_keep, policy.keep_checkpoint_every_n_hours)
+        self._directory = CheckpointDirectory(
+            model_dir, policy.max_to_keep, policy.keep_checkpoint_every_n_hours
+        )
         self._last_step = 0
         self._last_time = time.monotonic()
         self.stop_requested = False
@@ -66,7 +68,9 @@ class Checkpointer:
             if self._saver.is_standard:
                 path = self._directory.save(self._saver.snapshot(), step)
             else:
-                path = self._saver.saver.save(self._session, os.path.join(self._model_dir, "model.ckpt"), step)
+                path = self._saver.saver.save(
+                    self._session, os.path.join(self._model_dir, "model.ckpt"), step
+                )
             logger.info("Saved %s", path)
         for listener in self._listeners:
             self.stop_requested |= bool(listener.after_save(self._session, step))

@@ -31,10 +31,14 @@ def evaluate(
         graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.EVAL)
         metrics = dict(graph.spec.eval_metric_ops)
         for name in metrics.keys() & {"loss", "global_step"}:
-            raise UsageError(f"No metric may be named {name!r}, which evaluate itself reports. Rename it.")
+            raise UsageError(
+                f"No metric may be named {name!r}, which evaluate itself reports. Rename it."
+            )
         weight = graph.feed.real_replicas
         with trace.on_host():
-            metrics["loss"] = tf.compat.v1.metrics.mean(graph.mean_loss(), 1.0 if weight is None else weight)
+            metrics["loss"] = tf.compat.v1.metrics.mean(
+                graph.mean_loss(), 1.0 if weight is None else weight
+            )
         updates = [update for _, update in metrics.values()]
         graph.run_on_host(updates)
         runner = Runner(graph, [*hooks, *graph.spec.evaluation_hooks], checkpoint)

@@ -34,7 +34,9 @@ def export_saved_model(
         v1.train.create_global_step()
         receiver = receiver_fn()
         if not hasattr(receiver, "receiver_tensors"):
-            raise UsageError(f"serving_input_receiver_fn must return a ServingInputReceiver; received {receiver!r}.")
+            raise UsageError(
+                f"serving_input_receiver_fn must return a ServingInputReceiver; received {receiver!r}."
+            )
         spec = model.call_model_fn(receiver.features, None, ModeKeys.PREDICT, extra_params)
         if isinstance(spec, specs.TPUEstimatorSpec):
             spec = specs.without_host_calls(spec, metrics=None)

@@ -21,6 +21,7 @@ class Progress:
     loss: float  # Of its last step.
     steps: int
     secs: float
+    compiled: bool  # Whether `secs` includes setting the step up, and so says little of its speed.
 
 
 class ProgressHook(Hook):
@@ -79,7 +80,9 @@ class Hooks:
 
     def after_run(self, request: Request, results: dict[int, Any]) -> None:
         for number, hook in enumerate(self._watchers):
-            values = v1.train.SessionRunValues(results.get(number), request.options, v1.RunMetadata())
+            values = v1.train.SessionRunValues(
+                results.get(number), request.options, v1.RunMetadata()
+            )
             hook.after_run(request.context, values)
 
     def report_progress(self, progress: Progress) -> None:

@@ -4,7 +4,7 @@ import time
 
 import tensorflow as tf
 
-from tpu_trainer.common.log import logger
+from tpu_trainer.common.log import step_logger
 from tpu_trainer.estimator.run_config import BaseRunConfig
 from tpu_trainer.estimator.running.events import EventWriter
 
@@ -48,4 +48,4 @@ class Reporter:
                 self._events.write(step, rates)
         self._last_log = step, now
         shown = "".join(f", {name} = {rate:.4g}" for name, rate in rates.items())
-        logger.info("loss = %.7g, step = %d%s", loss, step, shown)
+        step_logger.info("loss = %.7g, step = %d%s", loss, step, shown)

@@ -33,7 +33,9 @@ class Runner:
     def __init__(self, graph: ModelGraph, hooks: Sequence[Hook], checkpoint: str | None) -> None:
         """Call within `trace.building()`. It finishes the graph."""
         self._graph = graph
-        self._startup = Startup(graph.trace, graph.model, graph.spec.scaffold, checkpoint, graph.mode)
+        self._startup = Startup(
+            graph.trace, graph.model, graph.spec.scaffold, checkpoint, graph.mode
+        )
         self.hooks = Hooks(hooks)
         self.hooks.begin()
         self._startup.finalize()
@@ -88,9 +90,13 @@ class Runner:
             length, done, reports = min(most, self.round_length()), 0, None
             on_tpu = self._graph.layout.placement.is_tpu
             while True:
-                count = min(length - done, length if on_tpu else self._pacer.iterations_in(_CALL_SECS))
+                count = min(
+                    length - done, length if on_tpu else self._pacer.iterations_in(_CALL_SECS)
+                )
                 start = time.perf_counter()
-                result = self._loop.run(count, until_step=until_step, fetches=fetches, feed_dict=request.feeds)
+                result = self._loop.run(
+                    count, until_step=until_step, fetches=fetches, feed_dict=request.feeds
+                )
                 secs = time.perf_counter() - start
                 self._pacer.record(result.iterations, secs)
                 done += result.iterations

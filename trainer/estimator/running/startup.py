@@ -15,7 +15,12 @@ class Startup:
     """Follows a `Scaffold`: restore or initialise, then set up what no checkpoint holds."""
 
     def __init__(
-        self, trace: Trace, model: Model, scaffold: v1.train.Scaffold, checkpoint: str | None, mode: str
+        self,
+        trace: Trace,
+        model: Model,
+        scaffold: v1.train.Scaffold,
+        checkpoint: str | None,
+        mode: str,
     ) -> None:
         """Call within `trace.building()`, before the hooks begin."""
         self._trace = trace
@@ -45,7 +50,10 @@ class Startup:
     def run(self, session: Session) -> GraphSaver:
         scaffold, graph = self._scaffold, session.graph
         saver = GraphSaver(scaffold.saver, session)
-        local = {variable.handle.op.name for variable in graph.get_collection(v1.GraphKeys.LOCAL_VARIABLES)}
+        local = {
+            variable.handle.op.name
+            for variable in graph.get_collection(v1.GraphKeys.LOCAL_VARIABLES)
+        }
         local_setup = [op for op in self._trace.keras_setup_ops if written_variables([op]) <= local]
         if self._checkpoint is None:
             session.run(scaffold.init_op, scaffold.init_feed_dict)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tpu_trainer import checkpoints
 from tpu_trainer.common import tf_internals
-from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common.errors import TrainerError, UsageError
 from tpu_trainer.common.log import logger
 from tpu_trainer.engine import LoopResult, Trace, Workspace
 from tpu_trainer.estimator.graph.building import ModelGraph
@@ -29,7 +29,7 @@ v1 = tf.compat.v1
 _MOST_RUNS_AT_ONE_STEP = 10_000
 
 
-class NanLossError(tf_internals.NanLossDuringTrainingError):
+class NanLossError(TrainerError, tf_internals.NanLossDuringTrainingError):
     def __str__(self) -> str:
         return str(self.args[0])
 
@@ -59,7 +59,9 @@ class Training:
             self._saves = self._settle_who_saves(hooks)
             self._runner = Runner(graph, hooks, self._checkpoint)
 
-    def run(self, workspace: Workspace, events: EventWriter, steps: int | None, max_steps: int | None) -> None:
+    def run(
+        self, workspace: Workspace, events: EventWriter, steps: int | None, max_steps: int | None
+    ) -> None:
         runner, graph = self._runner, self._graph
         tf.io.gfile.makedirs(self._model_dir)
         with runner.running(workspace), graph.trace.graph.as_default():
@@ -72,7 +74,9 @@ class Training:
                     self._model_dir, self._config, runner.session, runner.saver, self._listeners
                 )
                 self._checkpointer.start(step, restored=self._checkpoint is not None)
-            self._train(step, target, Reporter(self._config, events, step, graph.layout.global_batch_size))
+            self._train(
+                step, target, Reporter(self._config, events, step, graph.layout.global_batch_size)
+            )
             if self._checkpointer:
                 self._checkpointer.finish(int(runner.session.run(graph.global_step)))
 
@@ -97,12 +101,16 @@ class Training:
         runs_at_this_step, loss = 0, None
         while not runner.should_stop and (target is None or step < target):
             done = self._run_round(step, target, reporter)
-            runs_at_this_step = runs_at_this_step + done.iterations if done.global_step == step else 0
+            runs_at_this_step = (
+                runs_at_this_step + done.iterations if done.global_step == step else 0
+            )
             step = done.global_step
             if done.reports:
                 loss = float(done.reports[0])
                 reporter.after_round(step, loss, done.fetched)
-            if target is not None and runs_at_this_step > (_MOST_RUNS_AT_ONE_STEP if self._advances_step else 1):
+            if target is not None and runs_at_this_step > (
+                _MOST_RUNS_AT_ONE_STEP if self._advances_step else 1
+            ):
                 raise UsageError(
                     f"train_op must advance the global step, which stays at {step}. Pass "
                     "global_step=tf.compat.v1.train.get_global_step() to the optimizer."
@@ -146,4 +154,6 @@ class Training:
                 f"The loss is NaN at step {result.global_step}. Lower the learning rate, or look "
                 "for NaN in the input. The last checkpoint is from before this step."
             )
-        self._runner.hooks.report_progress(Progress(result.global_step, loss, result.iterations, secs))
+        self._runner.hooks.report_progress(
+            Progress(result.global_step, loss, result.iterations, secs, result.compiled)
+        )

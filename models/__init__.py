@@ -1,0 +1,1 @@
+"""Networks and recipes. Each recipe is an ordinary `model_fn`, with the settings that suit it."""

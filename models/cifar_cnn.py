@@ -1,0 +1,44 @@
+"""`cifar-cnn`: four convolutions with dropout, trained with RMSprop."""
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from tpu_trainer import ModeKeys, TPUEstimatorSpec
+from tpu_trainer.models import classification
+from tpu_trainer.models.classification import Features, Params
+
+_RATE_DECAY = 1e-6
+
+
+def network(classes: int) -> keras.Model:
+    return keras.Sequential(
+        [
+            layers.Rescaling(1 / 255),
+            layers.Conv2D(32, 3, padding="same", activation="relu"),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Dropout(0.25),
+            layers.Conv2D(64, 3, padding="same", activation="relu"),
+            layers.Conv2D(64, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Dropout(0.25),
+            layers.Flatten(),
+            layers.Dense(64, activation="relu"),
+            layers.Dropout(0.5),
+            layers.Dense(classes),
+        ],
+        name="cifar_cnn",
+    )
+
+
+def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> TPUEstimatorSpec:
+    classification.use_precision(params)
+    images = tf.cast(features["image"], tf.float32)
+    logits = network(params["classes"])(images, training=mode == ModeKeys.TRAIN)
+    if mode != ModeKeys.TRAIN:
+        return classification.inference_spec(mode, features, labels, logits)
+
+    loss = tf.reduce_mean(classification.cross_entropy(labels, logits))
+    rate = keras.optimizers.schedules.InverseTimeDecay(params["learning_rate"], 1, _RATE_DECAY)
+    return classification.training_spec(loss, keras.optimizers.RMSprop(rate))

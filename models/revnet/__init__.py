@@ -1,0 +1,1 @@
+"""The reversible residual network (Gomez, Ren, Urtasun and Grosse, 2017)."""

@@ -1,0 +1,38 @@
+"""`revnet-38`, `revnet-110` and `revnet-164`: momentum, weight decay and a stepped rate."""
+
+import tensorflow as tf
+
+from tpu_trainer import ModeKeys, TPUEstimatorSpec
+from tpu_trainer.models import classification
+from tpu_trainer.models.classification import Features, Params
+from tpu_trainer.models.revnet.network import ARCHITECTURES, RevNet
+
+v1 = tf.compat.v1
+
+MOMENTUM = 0.9
+WEIGHT_DECAY = 2e-4
+RATE_CUTS = (0.5, 0.75)  # The fractions of training after which the rate falls tenfold.
+
+
+def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> TPUEstimatorSpec:
+    classification.use_precision(params)
+    network = RevNet(ARCHITECTURES[params["config"]], params["classes"])
+    images = tf.image.per_image_standardization(features["image"])
+    logits = network(images, training=mode == ModeKeys.TRAIN)
+    if mode != ModeKeys.TRAIN:
+        return classification.inference_spec(mode, features, labels, logits)
+
+    loss = tf.reduce_mean(classification.cross_entropy(labels, logits)) + weight_penalty(network)
+    step = v1.train.get_global_step()
+    rate = learning_rate(step, params["learning_rate"], params["train_steps"])
+    return classification.training_spec(loss, v1.train.MomentumOptimizer(rate, MOMENTUM))
+
+
+def weight_penalty(network: RevNet) -> tf.Tensor:
+    return WEIGHT_DECAY * tf.add_n([tf.nn.l2_loss(kernel) for kernel in network.kernels()])
+
+
+def learning_rate(step: tf.Tensor, initial: float, train_steps: int) -> tf.Tensor:
+    cuts = tf.constant([fraction * train_steps for fraction in RATE_CUTS])
+    cuts_made = tf.reduce_sum(tf.cast(tf.cast(step, tf.float32) >= cuts, tf.float32))
+    return initial * 0.1**cuts_made

@@ -1,0 +1,5 @@
+"""The `tpu-trainer` command: flags in, exit status out."""
+
+from tpu_trainer.cli.dispatch import main
+
+__all__ = ["main"]

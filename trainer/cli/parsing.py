@@ -1,0 +1,71 @@
+"""Turns arguments into a command and its flags, or into one clear complaint."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from absl import flags as absl_flags
+
+from tpu_trainer.cli.flags import COMMANDS, MODES, Command, define_flags
+from tpu_trainer.common.errors import UsageError
+
+_EXCLUSIVE = (
+    ("train_steps", "epochs"),
+    ("train_batch_size", "per_replica_batch_size"),
+    ("tpu", "device"),
+)
+_PATHS = ("data_dir", "model_dir", "output_dir")
+
+
+def parse(arguments: Sequence[str]) -> tuple[Command, absl_flags.FlagValues]:
+    flags, groups = define_flags()
+    words = _parse_flags(flags, arguments)
+    name = _command_name(words, flags.mode)
+    allowed = [flag for group in COMMANDS[name].groups for flag in groups[group]]
+    for flag in flags:
+        if flags[flag].present and flag not in allowed:
+            raise UsageError(f"{name} has no flag --{flag}. See `tpu-trainer {name} --help`.")
+    for first, second in _EXCLUSIVE:
+        if flags[first].value and flags[second].value:
+            raise UsageError(
+                f"Only one of --{first} and --{second} may be given; received "
+                f"{flags[first].value} and {flags[second].value}."
+            )
+    for flag in _PATHS:
+        if flags[flag].value == "":
+            raise UsageError(f"--{flag} must be a path, but is empty. Is a shell variable unset?")
+    return COMMANDS[name], flags
+
+
+def _parse_flags(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> list[str]:
+    """Returns the arguments that are not flags."""
+    try:
+        return list(flags(["tpu-trainer", *map(_with_underscores, arguments)])[1:])
+    except absl_flags.UnrecognizedFlagError as error:
+        hint = _suggest(error.flagname, flags, prefix="--")
+        raise UsageError(f"There is no flag --{error.flagname}. {hint}") from None
+    except absl_flags.Error as error:
+        raise UsageError(f"{str(error).rstrip('.')}. See `tpu-trainer --help`.") from None
+
+
+def _with_underscores(argument: str) -> str:
+    if not argument.startswith("--"):
+        return argument
+    name, equals, value = argument[2:].partition("=")
+    name = name.replace("-", "_")
+    return f"--{'no' + name[3:] if name.startswith('no_') else name}{equals}{value}"
+
+
+def _command_name(words: list[str], mode: str | None) -> str:
+    name = " ".join(words).replace("-", "_") or mode or "train_and_eval"
+    if name not in COMMANDS:
+        if words[-1].lower() in ("true", "false"):
+            raise UsageError(f"A switch takes its value after `=`, as in --use_tpu={words[-1]}.")
+        raise UsageError(f"There is no command {' '.join(words)!r}. {_suggest(name, COMMANDS)}")
+    if mode not in (None, name) and (name in MODES or mode != "train_and_eval"):
+        raise UsageError(f"--mode must agree with the command; received {name} and --mode={mode}.")
+    return name
+
+
+def _suggest(given: str, known: Iterable[str], prefix: str = "") -> str:
+    close = difflib.get_close_matches(given, list(known), n=1, cutoff=0.5)
+    return f"Did you mean {prefix}{close[0]}?" if close else "See `tpu-trainer --help`."

@@ -1,0 +1,104 @@
+"""Reads and writes our JSON files. Each object in one says which version of its format it has."""
+
+import json
+import math
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_trainer.common.errors import UsageError
+
+_VERSION = "format_version"
+
+
+def read(path: str, version: int, *required: str) -> dict[str, Any] | None:
+    """Returns None if there is no such file."""
+    content = _content(path)
+    if content is None:
+        return None
+    entries = _parse(content)
+    if entries is not None:
+        _check_version(path, entries, version)
+    if entries is None or not entries.keys() >= set(required):
+        raise UsageError(
+            f"{path} must be the JSON object that tpu-trainer wrote, with {', '.join(required)}; "
+            f"it starts with {content[:40]!r}. Restore it, or delete it."
+        )
+    return entries
+
+
+def write(path: str, version: int, entries: Mapping[str, Any]) -> None:
+    """A reader sees the old file or the new one, never a part of either."""
+    draft = f"{path}.{uuid.uuid4().hex}.partial"
+    with tf.io.gfile.GFile(draft, "w") as file:
+        file.write(dumps({_VERSION: version, **entries}, indent=2) + "\n")
+    tf.io.gfile.rename(draft, path, overwrite=True)
+
+
+def read_lines(path: str, version: int) -> list[dict[str, Any]]:
+    """Skips a line that a crash cut short."""
+    lines = [each for each in map(_parse, (_content(path) or b"").splitlines()) if each is not None]
+    for line in lines:
+        _check_version(path, line, version)
+    return lines
+
+
+def append_line(path: str, version: int, entries: Mapping[str, Any]) -> None:
+    line = dumps({_VERSION: version, **entries}) + "\n"
+    if _ends_mid_line(path):
+        line = "\n" + line
+    with tf.io.gfile.GFile(path, "a") as file:
+        file.write(line)
+
+
+def dumps(entries: Mapping[str, Any], indent: int | None = None) -> str:
+    """Strict JSON, from NumPy's values too. Infinity and NaN, which it lacks, become null."""
+    return json.dumps(_plain(entries), indent=indent, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _content(path: str) -> bytes | None:
+    try:
+        with tf.io.gfile.GFile(path, "rb") as file:
+            return bytes(file.read())
+    except tf.errors.NotFoundError:
+        return None
+
+
+def _ends_mid_line(path: str) -> bool:
+    size = tf.io.gfile.stat(path).length if tf.io.gfile.exists(path) else 0
+    if not size:
+        return False
+    with tf.io.gfile.GFile(path, "rb") as file:
+        file.seek(size - 1)
+        return bool(file.read(1) != b"\n")
+
+
+def _parse(content: bytes) -> dict[str, Any] | None:
+    try:
+        parsed = json.loads(content)
+    except ValueError:
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def _check_version(path: str, entries: Mapping[str, Any], version: int) -> None:
+    found = entries.get(_VERSION, version)
+    if not isinstance(found, int) or found > version:
+        raise UsageError(
+            f"This release reads format {version} of {path}; it has format {found!r}. "
+            "Upgrade tpu-trainer."
+        )

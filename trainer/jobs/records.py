@@ -1,0 +1,60 @@
+"""The files that a job adds to `model_dir`. docs/files.md describes them."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_trainer.common import json_files
+from tpu_trainer.estimator.running.hooks import Progress, ProgressHook
+
+FORMAT_VERSION = 1
+
+
+def read_run(model_dir: str) -> dict[str, Any] | None:
+    return json_files.read(os.path.join(model_dir, "run.json"), FORMAT_VERSION, "flags", "classes")
+
+
+def write_run(model_dir: str, description: Mapping[str, Any]) -> None:
+    tf.io.gfile.makedirs(model_dir)
+    json_files.write(os.path.join(model_dir, "run.json"), FORMAT_VERSION, description)
+
+
+class MetricsLog(ProgressHook):
+    """Adds a line to `metrics.jsonl` for each stretch of training."""
+
+    def __init__(self, model_dir: str, batch_size: int) -> None:
+        self._path = os.path.join(model_dir, "metrics.jsonl")
+        self._batch_size = batch_size
+
+    def after_steps(self, progress: Progress) -> None:
+        line = {
+            "global_step": progress.global_step,
+            "loss": progress.loss,
+            "examples_per_sec": round(progress.steps * self._batch_size / progress.secs, 1),
+            "time": round(time.time(), 3),
+        }
+        json_files.append_line(self._path, FORMAT_VERSION, line)
+
+
+class Results:
+    """`results.jsonl`: a line for each checkpoint that has been scored."""
+
+    def __init__(self, eval_dir: str) -> None:
+        self._eval_dir = eval_dir
+        self._path = os.path.join(eval_dir, "results.jsonl")
+
+    def by_step(self) -> dict[int, dict[str, Any]]:
+        lines = json_files.read_lines(self._path, FORMAT_VERSION)
+        return {
+            line["global_step"]: {key: line[key] for key in line if key != "format_version"}
+            for line in lines
+            if "global_step" in line
+        }
+
+    def add(self, scores: Mapping[str, Any]) -> None:
+        if int(scores["global_step"]) not in self.by_step():
+            tf.io.gfile.makedirs(self._eval_dir)
+            json_files.append_line(self._path, FORMAT_VERSION, scores)
