@@ -1,6 +1,7 @@
 """Lists and reads files, locally or in Cloud Storage, without what operating systems leave there."""
 
 import os
+import pathlib
 
 import tensorflow as tf
 
@@ -18,6 +19,8 @@ def subfolders(folder: str) -> list[str]:
 
 
 def read(path: str) -> bytes:
+    if "://" not in path:  # For a small file, GFile takes as long as decoding does.
+        return pathlib.Path(path).read_bytes()
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
             return bytes(file.read())
