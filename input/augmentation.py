@@ -29,7 +29,7 @@ class PadCropFlip:
 
 @dataclasses.dataclass(frozen=True)
 class ShiftFlip:
-    """Shifts by up to a fraction of the side, repeating the edge, and mirrors half of the images."""
+    """Shifts by up to a fraction of the side, repeating the edge, and mirrors half the images."""
 
     fraction: float
     draws: ClassVar[int] = 3

@@ -91,7 +91,10 @@ def _dataset(
     # The images stay in Python: as constants they would be copied into every graph and checkpoint.
     def fetch(number: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
         images, labels, weights = tf.numpy_function(
-            lambda n: batch(int(n), size), [number], [tf.uint8, tf.int32, tf.float32], stateful=False
+            lambda n: batch(int(n), size),
+            [number],
+            [tf.uint8, tf.int32, tf.float32],
+            stateful=False,
         )
         images.set_shape([size, *split.images.shape[1:]])
         labels.set_shape([size])

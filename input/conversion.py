@@ -27,7 +27,9 @@ def convert(source: Source, output_dir: str, image_size: int) -> tuple[str, dict
         records.write_split(os.path.join(folder, f".{split}{draft}"), parts)
     records.write_description(folder, source.class_names)
     for split in splits:
-        tf.io.gfile.rename(os.path.join(folder, f".{split}{draft}"), records.split_path(folder, split))
+        tf.io.gfile.rename(
+            os.path.join(folder, f".{split}{draft}"), records.split_path(folder, split)
+        )
     return folder, {split: sum(map(len, parts)) for split, parts in splits.items()}
 
 

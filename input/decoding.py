@@ -19,10 +19,11 @@ _MOST_NAMED = 10
 
 
 def load(examples: Sequence[Example], image_size: int) -> Split:
-    """Holds the images in memory as RGB squares. One that cannot be decoded is named and left out."""
+    """Holds the images in memory as RGB squares. Undecodable ones are named and left out."""
     _check_fits(len(examples), image_size)
     images = np.empty((len(examples), image_size, image_size, 3), np.uint8)
-    labels, skipped = [], []
+    labels: list[int] = []
+    skipped = []
     for example in tqdm(examples, "Decoding", unit=" images", leave=False, disable=None, delay=1):
         try:
             images[len(labels)] = decode(example.read(), image_size)

@@ -5,10 +5,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer import CrossShardOptimizer, ModeKeys, PredictOutput, TPUEstimatorSpec
-
-v1 = tf.compat.v1
 
 Features = Mapping[str, tf.Tensor]
 Params = Mapping[str, Any]
@@ -46,7 +45,9 @@ def inference_spec(
 def _metrics(labels: tf.Tensor, classes: tf.Tensor, weights: tf.Tensor) -> dict[str, Any]:
     is_real = weights > 0
     examples, count_examples = _count("examples", is_real)
-    correct, count_correct = _count("correct", is_real & tf.equal(tf.cast(labels, tf.int32), classes))
+    correct, count_correct = _count(
+        "correct", is_real & tf.equal(tf.cast(labels, tf.int32), classes)
+    )
     return {
         "accuracy": (correct / examples, count_correct),
         "examples": (examples, count_examples),

@@ -23,7 +23,9 @@ def open_dataset(dataset: str) -> Source:
         ) from None
     features = builder.info.features
     if "image" not in features or "label" not in features:
-        raise UsageError(f"A data set must have `image` and `label`; {name} has {sorted(features)}.")
+        raise UsageError(
+            f"A data set must have `image` and `label`; {name} has {sorted(features)}."
+        )
     if not builder.is_prepared():
         _download(builder)
     splits = {
@@ -52,6 +54,10 @@ def _examples(builder: Any, split: str) -> list[Example]:
             tf.autograph.experimental.do_not_convert(lambda each: (each["image"], each["label"]))
         )
         return [
-            Example(f"{builder.name}, {split} image {index}", int(label), functools.partial(bytes, image))
+            Example(
+                f"{builder.name}, {split} image {index}",
+                int(label),
+                functools.partial(bytes, image),
+            )
             for index, (image, label) in enumerate(pairs.as_numpy_iterator())
         ]

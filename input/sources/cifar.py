@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import gzip
 import io
 import os
 import pickle
@@ -23,7 +24,9 @@ CIFAR_10_CLASSES = (
     "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",
 )  # fmt: skip
 
-_ARCHIVE = re.compile(r"(cifar-100?)-(python|binary|batches-py|batches-bin)(\.tar\.gz|\.tgz|\.tar)?")
+_ARCHIVE = re.compile(
+    r"(cifar-100?)-(python|binary|batches-py|batches-bin)(\.tar\.gz|\.tgz|\.tar)?"
+)
 _BATCHES = {
     "cifar-10": {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]},
     "cifar-100": {"train": ["train"], "test": ["test"]},
@@ -74,7 +77,10 @@ def _members(path: str) -> dict[str, bytes]:
     if tf.io.gfile.isdir(path):
         return {name: files.read(os.path.join(path, name)) for name in files.entries(path)}
     try:
-        with tarfile.open(fileobj=io.BytesIO(files.read(path))) as archive:
+        content = files.read(path)
+        if content.startswith(b"\x1f\x8b"):  # tarfile would stop short of gzip's checksum.
+            content = gzip.decompress(content)
+        with tarfile.open(fileobj=io.BytesIO(content)) as archive:
             return {
                 os.path.basename(member.name): file.read()
                 for member in archive
@@ -145,4 +151,6 @@ def _text(value: str | bytes) -> str:
 
 
 def _damaged(path: str, reason: str) -> UsageError:
-    return UsageError(f"{path} must be a whole CIFAR archive, but is not ({reason}). Download it again.")
+    return UsageError(
+        f"{path} must be a whole CIFAR archive, but is not ({reason}). Download it again."
+    )

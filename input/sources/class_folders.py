@@ -1,4 +1,4 @@
-"""`<split>/<class>/<image>`, or `<class>/<image>`. Classes are numbered in the order of their names."""
+"""`<split>/<class>/<image>`, or `<class>/<image>`. Classes are numbered in order of name."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""Lists and reads files, locally or in Cloud Storage, without what operating systems leave there."""
+"""Lists and reads files, locally or in Cloud Storage, passing over hidden ones."""
 
 import os
 import pathlib

@@ -1,13 +1,12 @@
 """`revnet-38`, `revnet-110` and `revnet-164`: momentum, weight decay and a stepped rate."""
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer import ModeKeys, TPUEstimatorSpec
 from tpu_trainer.models import classification
 from tpu_trainer.models.classification import Features, Params
 from tpu_trainer.models.revnet.network import ARCHITECTURES, RevNet
-
-v1 = tf.compat.v1
 
 MOMENTUM = 0.9
 WEIGHT_DECAY = 2e-4

@@ -87,7 +87,9 @@ class _Definer:
 
 
 def _data(define: _Definer) -> None:
-    define.text("data_dir", "Where the data is. Without it, TensorFlow Datasets provides --dataset.")
+    define.text(
+        "data_dir", "Where the data is. Without it, TensorFlow Datasets provides --dataset."
+    )
     define.text("dataset", "Such as cifar-100. By default what is in --data_dir, else cifar-10.")
     define.count("image_size", None, "The side to which images are resized; 32 for most recipes.")
 
@@ -109,7 +111,9 @@ def _job(define: _Definer) -> None:
     define.text("model_dir", "For checkpoints, events and results. A run that is there continues.")
     define.choice("mode", None, MODES, "Another way to give the command.")
     define.count("steps_per_eval", 1000, "Steps between evaluations in train_and_eval.")
-    define.count("save_checkpoints_steps", None, "Steps between checkpoints, instead of 10 minutes.")
+    define.count(
+        "save_checkpoints_steps", None, "Steps between checkpoints, instead of 10 minutes."
+    )
     define.count("eval_timeout", 24 * 60 * 60, "Seconds that eval waits for a checkpoint.", least=0)
 
 

@@ -120,7 +120,9 @@ def _resolver(flags: FlagValues) -> Any:
     name = flags.tpu or (flags.device is None and os.environ.get("TPU_NAME"))
     if not flags.use_tpu or not name:
         return None
-    return tf.distribute.cluster_resolver.TPUClusterResolver(name, flags.tpu_zone, flags.gcp_project)
+    return tf.distribute.cluster_resolver.TPUClusterResolver(
+        name, flags.tpu_zone, flags.gcp_project
+    )
 
 
 def _placement(flags: FlagValues, resolver: Any) -> devices.Placement:

@@ -36,7 +36,9 @@ class BatchSizes:
 def inherit(flags: FlagValues, earlier: Mapping[str, Any]) -> None:
     """Fills in flags from those that `run.json` recorded."""
     for name in ("config", "image_size"):
-        if flags[name].value is not None and flags[name].value != earlier.get(name, flags[name].value):
+        if flags[name].value is not None and flags[name].value != earlier.get(
+            name, flags[name].value
+        ):
             raise UsageError(
                 f"{flags.model_dir} holds a run with --{name}={earlier[name]}; received "
                 f"{flags[name].value}. Use a new --model_dir."
@@ -63,8 +65,10 @@ def choose_recipe(flags: FlagValues) -> Recipe:
     return recipe
 
 
-def batch_sizes(flags: FlagValues, recipe: Recipe, placement: Placement, trains: bool) -> BatchSizes:
-    """A size that was given must divide among the replicas. A default is rounded up until it does."""
+def batch_sizes(
+    flags: FlagValues, recipe: Recipe, placement: Placement, trains: bool
+) -> BatchSizes:
+    """A given size must divide among the replicas. A default is rounded up until it does."""
     replicas = placement.replicas
     usual = (placement.is_tpu and recipe.tpu_batch_size) or recipe.batch_size
 
@@ -81,9 +85,13 @@ def batch_sizes(flags: FlagValues, recipe: Recipe, placement: Placement, trains:
         return given
 
     evaluation = usual if placement.is_tpu else _EVAL_BATCH_SIZE
-    return BatchSizes(settle("train_batch_size", usual, trains), settle("eval_batch_size", evaluation))
+    return BatchSizes(
+        settle("train_batch_size", usual, trains), settle("eval_batch_size", evaluation)
+    )
 
 
 def train_steps(flags: FlagValues, recipe: Recipe, examples: int, batch_size: int) -> int:
-    steps: int | None = flags.train_steps or (None if flags.epochs else recipe.train_steps)
-    return steps or math.ceil((flags.epochs or recipe.epochs) * examples / batch_size)
+    steps = flags.train_steps or (None if flags.epochs else recipe.train_steps)
+    return int(
+        steps or math.ceil(round((flags.epochs or recipe.epochs or 1) * examples / batch_size, 6))
+    )

@@ -101,4 +101,19 @@ def _spread(devices: Sequence[str], replicas: int) -> Placement:
     with tf_internals.eager():
         if count == 1:
             return Placement(tf.distribute.OneDeviceStrategy(devices[0]), replicas)
-        return Placement(tf.distribute.MirroredStrategy(devices[:count]), replicas // count)
+        strategy = tf.distribute.MirroredStrategy(devices[:count], _all_reduce_for(devices[0]))
+        return Placement(strategy, replicas // count)
+
+
+def _all_reduce_for(device: str) -> tf.distribute.CrossDeviceOps:
+    # The default, collective ops, allows one size of group in a process, and after any error
+    # in any step refuses to run again until the process restarts.
+    is_gpu = tf.DeviceSpec.from_string(device).device_type == "GPU"
+    are_physical = len(tf.config.list_logical_devices("GPU")) == len(
+        tf.config.get_visible_devices("GPU")
+    )
+    return (
+        tf.distribute.NcclAllReduce()
+        if is_gpu and are_physical
+        else tf.distribute.ReductionToOneDevice()
+    )

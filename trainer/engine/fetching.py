@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.engine.program.model import Ref
-
-v1 = tf.compat.v1
 
 
 class Fetches:
@@ -44,7 +43,7 @@ class Fetches:
 
 def convert_feeds(graph: tf.Graph, feed_dict: Mapping[Any, Any] | None) -> dict[Ref, tf.Tensor]:
     """Gives each fed tensor's value as an eager tensor. Call it with eager execution on."""
-    feeds = {}
+    feeds: dict[Ref, tf.Tensor] = {}
     for key, value in (feed_dict or {}).items():
         if isinstance(key, tf.SparseTensor):
             feeds |= convert_feeds(graph, dict(zip(_parts(key), value, strict=True)))

@@ -198,7 +198,9 @@ def _order(state: State, program: Program) -> None:
 
 def _stages(state: State, model: Program) -> tuple[LiftedStage, ...]:
     placement = state.placement
-    state.start_streams(randomness.control_streams(model, per_replica=placement.replicas > 1))
+    streams = randomness.control_streams(model, per_replica=placement.replicas > 1)
+    state.start_streams(streams)
+    state.trace.ordered_variables.update(stream.name for stream in streams)
     randomness.key_keras_seeds(model, state.trace.keras_seed_variables)
     _order(state, model)
     if placement.is_tpu or len(placement.devices) > 1:

@@ -59,12 +59,10 @@ def run_replicas(
 
     batches = strategy.experimental_distribute_values_from_function(batches_for_device)
     results = strategy.run(on_device, (batches,))
-    by_device = [[strategy.experimental_local_results(value) for value in slot] for slot in results]
-    return [
-        {ref: each[device] for ref, each in zip(wanted, by_device[slot], strict=True)}
-        for device in range(len(placement.devices))
-        for slot in slots
-    ]
+    by_device = strategy.experimental_local_results(results)
+    # The strategy returns just one of the devices' results if they are all the same tensors.
+    by_device *= len(placement.devices) // len(by_device)
+    return [dict(zip(wanted, values, strict=True)) for device in by_device for values in device]
 
 
 def restore_shapes(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UnsupportedError
@@ -17,8 +18,6 @@ from tpu_trainer.engine.program.model import Argument, Program, Ref, VariableSpe
 from tpu_trainer.engine.state import State
 from tpu_trainer.engine.tracing import Trace
 from tpu_trainer.engine.workspace import Workspace
-
-v1 = tf.compat.v1
 
 
 @dataclasses.dataclass(frozen=True)

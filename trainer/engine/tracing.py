@@ -8,14 +8,13 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.engine.passes.ordering import writes_input
 from tpu_trainer.engine.passes.staging import SUM, has_sums
 from tpu_trainer.engine.program.model import CONTROL_FLOW, Program
 from tpu_trainer.engine.program.reading import needed_ops, read_op, variable_spec
-
-v1 = tf.compat.v1
 
 _KERAS_FOLDER = os.path.dirname(keras.__file__) + os.sep
 _TF_KERAS_FOLDER = f"{os.sep}tf_keras{os.sep}"
@@ -32,7 +31,7 @@ class Trace:
         self.host_variables: set[str] = set()
         self.keras_seed_variables: set[str] = set()
         self.keras_step_counters: set[str] = set()
-        # Variables whose ops must run in the order written, because Keras 3 writes them.
+        # Variables whose ops must run in the order written, as Keras 3 expects of its own.
         self.ordered_variables: set[str] = set()
         # Such as `set_weights`: to be run after the initializers, not at every step.
         self.keras_setup_ops: list[tf.Operation] = []

@@ -124,7 +124,10 @@ class Estimator:
             logger.info("Not training: %s has already reached step %d.", self._model_dir, max_steps)
             return self
         listeners = list(saving_listeners or ())
-        if not all(isinstance(listener, Listener) for listener in listeners):
+        if not all(
+            isinstance(listener, tf.compat.v1.train.CheckpointSaverListener)
+            for listener in listeners
+        ):
             raise TypeError(
                 f"saving_listeners must be CheckpointSaverListeners; received {listeners}."
             )
@@ -199,7 +202,8 @@ class Estimator:
         """Writes a SavedModel to a new folder in `export_dir_base`, and returns its path."""
         if not callable(serving_input_receiver_fn):
             raise UsageError(
-                f"serving_input_receiver_fn must be a function; received {serving_input_receiver_fn!r}."
+                "serving_input_receiver_fn must be a function; "
+                f"received {serving_input_receiver_fn!r}."
             )
         if experimental_mode != ModeKeys.PREDICT:
             raise UnsupportedError(
@@ -297,6 +301,6 @@ def _refuse_cluster() -> None:
     cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
     if sum(map(len, cluster.values())) > 1:
         raise UnsupportedError(
-            f"Training across machines is not supported; TF_CONFIG names the jobs {sorted(cluster)}. "
+            f"Training across machines is not supported; TF_CONFIG names {sorted(cluster)}. "
             "Unset it to train on this machine."
         )

@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UsageError
 
-v1 = tf.compat.v1
 Reduction = v1.losses.Reduction
 
 GradientsAndVariables = list[tuple[Any, Any]]

@@ -3,18 +3,17 @@
 import collections
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import keras
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.estimator.modes import ModeKeys
 
-v1 = tf.compat.v1
-
-Hook = v1.train.SessionRunHook
+Hook: TypeAlias = v1.train.SessionRunHook
 # A function to run on the host, and its arguments: a list, or a dictionary of keywords.
 HostCall = tuple[Callable[..., Any], Sequence[Any] | Mapping[str, Any]]
 
@@ -152,7 +151,7 @@ def call_on_host(call: HostCall) -> Any:
 def checked_hooks(hooks: Iterable[Hook] | None) -> tuple[Hook, ...]:
     hooks = tuple(hooks or ())
     for hook in hooks:
-        if not isinstance(hook, Hook):
+        if not isinstance(hook, v1.train.SessionRunHook):
             raise TypeError(f"All hooks must be SessionRunHook instances; received {hook!r}.")
     return hooks
 

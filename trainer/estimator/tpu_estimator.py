@@ -70,7 +70,8 @@ class TPUEstimator(Estimator):
                 )
         if embedding_config_spec is not None:
             raise UnsupportedError(
-                "TPU embeddings (embedding_config_spec) are not supported. Use tf.nn.embedding_lookup."
+                "TPU embeddings (embedding_config_spec) are not supported. "
+                "Use tf.nn.embedding_lookup."
             )
         if not export_to_cpu:
             raise UnsupportedError(

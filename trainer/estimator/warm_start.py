@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 class WarmStartSettings(NamedTuple):
-    """The arguments of `tf.compat.v1.train.warm_start`. Unused once `model_dir` has a checkpoint."""
+    """The arguments of `tf.compat.v1.train.warm_start`. Unused once there is a checkpoint."""
 
     ckpt_to_initialize_from: str
     vars_to_warm_start: Any = ".*"

@@ -38,6 +38,7 @@ _EXACT_TWINS = {
 }
 _OTHER_TWINS = {"RandomShuffle": "StatelessShuffle", "Multinomial": "StatelessMultinomial"}
 _PHILOX, _BEST_FOR_DEVICE = 1, 3
+_SKIP_PER_NUMBER = 256  # How far a stateful kernel moves its counter for each number that it draws.
 
 # Philox's state as TensorFlow lays it out: the counter's low and high halves, then the key.
 PhiloxState = tuple[int, int, int]
@@ -137,7 +138,8 @@ def _hash(seed: int, seed2: int) -> int:
 
 def _rewrite(program: Program, scope: str, per_replica: bool) -> dict[Ref, tuple[int, int]]:
     """Returns the handles that `program` now needs as arguments, with their ops' seeds."""
-    seeds, nodes = {}, []
+    seeds: dict[Ref, tuple[int, int]] = {}
+    nodes = []
     for node in program.nodes:
         path = f"{scope}/{node.name}"
         if node.op in CONTROL_FLOW:
@@ -180,13 +182,13 @@ def _make_stateless(node: Node, handle: Ref) -> list[Node]:
     first, *others = node.inputs
     first_dtype = tf.as_dtype(node.attrs["T"].type)
     if node.op in _EXACT_TWINS:
-        # A stateful kernel skips ahead by its output's size, and so does RngReadAndSkip.
         dims = nodes.add("Cast", first, SrcT=first_dtype, DstT=tf.int64)
         size = nodes.add("Prod", dims, nodes.constant([0], tf.int32), T=tf.int64, Tidx=tf.int32)
-        skip = nodes.add("Cast", size, SrcT=tf.int64, DstT=tf.uint64)
     else:
-        skip = nodes.constant(2**20, tf.uint64)
-    state = nodes.add("RngReadAndSkip", handle, nodes.constant(_PHILOX, tf.int32), skip)
+        size = nodes.constant(2**20, tf.int64)
+    state = nodes.add("ReadVariableOp", handle, dtype=tf.int64)
+    skip = nodes.add("Mul", size, nodes.constant([_SKIP_PER_NUMBER, 0, 0], tf.int64), T=tf.int64)
+    nodes.add("AssignAddVariableOp", handle, skip, dtype=tf.int64)
     counter, key = (
         nodes.add("Bitcast", nodes.slice(state, start, size, tf.int64), T=tf.int64, type=tf.uint64)
         for start, size in ((0, 2), (2, 1))

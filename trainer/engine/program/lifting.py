@@ -97,7 +97,14 @@ def _write(
     }
     for index, (ref, argument) in enumerate(program.arguments.items()):
         spelling[ref] = f"lifted_argument_{index}"
-        signature.input_arg.add(name=spelling[ref], type=argument.dtype.as_datatype_enum)
+        added = signature.input_arg.add(name=spelling[ref], type=argument.dtype.as_datatype_enum)
+        if argument.variable:
+            dtype = argument.variable.dtype.as_datatype_enum
+            shape = tf.TensorShape(argument.variable.shape).as_proto()
+            added.handle_data.add(dtype=dtype, shape=shape)
+            attrs = definition.arg_attr[index].attr
+            attrs["_handle_dtypes"].list.type.append(dtype)
+            attrs["_handle_shapes"].list.shape.append(shape)
 
     callees = []
     for node in program.nodes:

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
 
-AttrValue = tf.compat.v1.AttrValue
+AttrValue: TypeAlias = tf.compat.v1.AttrValue
 
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
@@ -141,7 +141,7 @@ def output_slots(op: str, attrs: Mapping[str, AttrValue]) -> list[tuple[str, tf.
 
 
 def attr_value(value: Any) -> AttrValue:
-    if isinstance(value, AttrValue):
+    if isinstance(value, tf.compat.v1.AttrValue):
         return value
     if isinstance(value, tf.DType):
         return AttrValue(type=value.as_datatype_enum)

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common.errors import UsageError
-
-v1 = tf.compat.v1
 
 _Receiver = collections.namedtuple(
     "_Receiver", "features receiver_tensors receiver_tensors_alternatives"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UsageError
@@ -15,8 +16,6 @@ from tpu_trainer.estimator.graph.feeding import build_feed
 from tpu_trainer.estimator.graph.gradient_sums import summing_optimizers
 from tpu_trainer.estimator.graph.layout import Feeding, Layout, TPUContext
 from tpu_trainer.estimator.modes import ModeKeys
-
-v1 = tf.compat.v1
 
 
 class ModelGraph:

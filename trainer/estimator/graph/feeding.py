@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.estimator.graph.layout import Feeding, Layout, TPUContext
 from tpu_trainer.estimator.modes import ModeKeys
-
-v1 = tf.compat.v1
 
 _DATASETS = (tf.data.Dataset, v1.data.Dataset)
 

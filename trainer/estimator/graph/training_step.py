@@ -9,7 +9,7 @@ from tpu_trainer.estimator.graph.building import ModelGraph
 
 
 def complete_training_step(graph: ModelGraph) -> bool:
-    """Adds `train_op`, with the loss as the step's report. Returns whether it writes the global step."""
+    """Adds `train_op`, and the loss as the report. Returns whether it writes the global step."""
     step, trace = graph.step, graph.trace
     graph.run_on_replicas([graph.spec.train_op])
     written = written_variables(needed_ops(step.replica_ops))

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -12,7 +13,7 @@ from tpu_trainer.engine import Session
 from tpu_trainer.estimator.run_config import BaseRunConfig
 from tpu_trainer.estimator.running.savers import GraphSaver
 
-Listener = tf.compat.v1.train.CheckpointSaverListener
+Listener: TypeAlias = tf.compat.v1.train.CheckpointSaverListener
 
 
 class Checkpointer:

@@ -12,8 +12,8 @@ from tpu_trainer.estimator.graph.building import ModelGraph
 from tpu_trainer.estimator.graph.calling import Model
 from tpu_trainer.estimator.graph.layout import Layout
 from tpu_trainer.estimator.modes import ModeKeys
-from tpu_trainer.estimator.running.hooks import Hook
 from tpu_trainer.estimator.running.runner import Runner
+from tpu_trainer.estimator.specs import Hook
 
 
 def evaluate(

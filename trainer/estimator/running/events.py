@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 from google.protobuf.message import DecodeError
 
 from tpu_trainer.common import tf_internals
-
-v1 = tf.compat.v1
 
 
 class EventWriter:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UsageError
@@ -14,8 +15,6 @@ from tpu_trainer.estimator import specs
 from tpu_trainer.estimator.graph.calling import Model
 from tpu_trainer.estimator.modes import ModeKeys
 from tpu_trainer.estimator.running.savers import GraphSaver
-
-v1 = tf.compat.v1
 
 
 def export_saved_model(
@@ -35,7 +34,8 @@ def export_saved_model(
         receiver = receiver_fn()
         if not hasattr(receiver, "receiver_tensors"):
             raise UsageError(
-                f"serving_input_receiver_fn must return a ServingInputReceiver; received {receiver!r}."
+                "serving_input_receiver_fn must return a ServingInputReceiver; "
+                f"received {receiver!r}."
             )
         spec = model.call_model_fn(receiver.features, None, ModeKeys.PREDICT, extra_params)
         if isinstance(spec, specs.TPUEstimatorSpec):

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.engine import Session
-
-v1 = tf.compat.v1
-Hook = v1.train.SessionRunHook
+from tpu_trainer.estimator.specs import Hook
 
 
 @dataclasses.dataclass(frozen=True)

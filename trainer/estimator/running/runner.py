@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from tpu_trainer.engine import Fetches, Loop, LoopResult, Pacer, Session, Workspace
 from tpu_trainer.estimator.graph.building import ModelGraph
-from tpu_trainer.estimator.running.hooks import Hook, Hooks
+from tpu_trainer.estimator.running.hooks import Hooks
 from tpu_trainer.estimator.running.startup import Startup
+from tpu_trainer.estimator.specs import Hook
 
 # Off a TPU, a long loop is run in calls of about this length, to show progress between them.
 _CALL_SECS = 2.0

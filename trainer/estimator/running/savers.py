@@ -3,11 +3,10 @@
 import functools
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer import checkpoints
 from tpu_trainer.engine import Session, needed_ops
-
-v1 = tf.compat.v1
 
 
 class GraphSaver:

@@ -1,14 +1,12 @@
 """Gives a session's variables and tables their first values."""
 
-import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.engine import Session, Trace, written_variables
 from tpu_trainer.estimator.graph.calling import Model
 from tpu_trainer.estimator.modes import ModeKeys
 from tpu_trainer.estimator.running.savers import GraphSaver
-
-v1 = tf.compat.v1
 
 
 class Startup:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
 from tpu_trainer import checkpoints
 from tpu_trainer.common import tf_internals
@@ -19,11 +20,10 @@ from tpu_trainer.estimator.graph.training_step import complete_training_step
 from tpu_trainer.estimator.modes import ModeKeys
 from tpu_trainer.estimator.running.checkpointing import Checkpointer, Listener
 from tpu_trainer.estimator.running.events import EventWriter
-from tpu_trainer.estimator.running.hooks import Hook, Progress
+from tpu_trainer.estimator.running.hooks import Progress
 from tpu_trainer.estimator.running.reporting import Reporter
 from tpu_trainer.estimator.running.runner import Round, Runner
-
-v1 = tf.compat.v1
+from tpu_trainer.estimator.specs import Hook
 
 # Gradient accumulation holds the step still for a while, but never for this long.
 _MOST_RUNS_AT_ONE_STEP = 10_000
@@ -128,7 +128,7 @@ class Training:
         """Runs up to the next thing that is due."""
         graph = self._graph
         summary_op, most = graph.spec.scaffold.summary_op, sys.maxsize
-        stops = [target, self._checkpointer and self._checkpointer.next_step]
+        stops = [target, self._checkpointer.next_step if self._checkpointer else None]
         if graph.layout.use_tpu:  # Reports wait for the end of the loop.
             wants_summary = reporter.summary_is_due(step + self._runner.round_length())
         elif summary_op is None or reporter.next_summary_step is None:

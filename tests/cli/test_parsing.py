@@ -1,0 +1,74 @@
+import random
+
+import pytest
+
+from support.processes import run_python
+from tpu_trainer.cli import main, parsing
+from tpu_trainer.cli.flags import COMMANDS, define_flags
+from tpu_trainer.common.errors import UsageError
+
+
+def test_the_2018_scripts_flags_keep_their_names():
+    given = {
+        "tpu": "name", "tpu_zone": "zone", "gcp_project": "project", "data_dir": "a-b",
+        "model_dir": "c", "dataset": "cifar-100", "config": "revnet-110", "use_tpu": False,
+        "num_shards": 8, "iterations_per_loop": 7, "mode": "eval", "eval_timeout": 3,
+        "steps_per_eval": 4,
+    }  # fmt: skip
+    for spell in (str, lambda name: name.replace("_", "-")):
+        command, flags = parsing.parse(
+            [f"--{spell(name)}={value}" for name, value in given.items()]
+        )
+        assert command is COMMANDS["eval"]
+        assert {name: flags[name].value for name in given} == given
+    assert parsing.parse(["--no-use-tpu"])[0] is COMMANDS["train_and_eval"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --train_step=3", "no flag --train_step. Did you mean --train_steps?"),
+        ("trian", "no command 'trian'. Did you mean train?"),
+        ("--train_steps=0", "--train_steps=0"),
+        ("--learning_rate=nan", "must be a positive number"),
+        ("--config=resnet", "revnet-38|revnet-110"),
+        ("train --mode=eval", "received train and --mode=eval"),
+        ("--epochs=1 --train_steps=2", "Only one of --train_steps and --epochs"),
+        ("demo --data_dir=x", "demo has no flag --data_dir"),
+        ("--use_tpu False", "--use_tpu=False"),
+        ("--model_dir=", "is empty"),
+    ],
+)
+def test_a_wrong_command_line_gets_one_line_and_status_2(capsys, arguments, message):
+    assert main(arguments.split()) == 2
+    output = capsys.readouterr()
+    assert message in output.err
+    assert (output.out, output.err.count("\n")) == ("", 1)
+
+
+def test_any_command_line_is_parsed_or_refused():
+    rng, names = random.Random(0), list(define_flags()[0])
+    values = ["", "0", "-1", "7", "1e3", "true", "inf", "é", "a b", "9" * 30, "--", "train"]
+    words = [*" ".join(COMMANDS).split(), "-", "--", "--=", "-x"]
+    outcomes = set()
+    for _ in range(300):
+        arguments = [f"--{rng.choice(names)}{rng.choice(['=', ''])}{rng.choice(values)}"]
+        arguments += rng.sample(words, rng.randint(0, 2))
+        try:
+            outcomes.add(
+                parsing.parse(rng.sample(arguments, len(arguments)))[0] in COMMANDS.values()
+            )
+        except UsageError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
+
+
+def test_help_loads_no_tensorflow_and_defines_no_global_flags():
+    done = run_python("""
+        import sys
+        from absl import flags
+        from tpu_trainer.cli import main
+        assert main(["--help"]) == 0
+        assert "tensorflow" not in sys.modules and "model_dir" not in flags.FLAGS
+    """)
+    assert all(f"--{name}" in done.stdout for name in define_flags()[0])

@@ -1,0 +1,98 @@
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+import tensorflow as tf
+
+from support import processes
+from support.images import write_folders
+from support.processes import TPU_TRAINER
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_three_modes_agree(command, recipe, tmp_path):
+    both, apart = tmp_path / "both", tmp_path / "apart"
+    scores = command(*recipe, f"--model_dir={both}", "--train_steps=12", "--steps_per_eval=8")
+    assert (scores["global_step"], scores["examples"], scores["accuracy"]) == (12, 6, 1.0)
+    assert [line["global_step"] for line in lines_of(both / "eval" / "results.jsonl")] == [8, 12]
+    assert lines_of(both / "metrics.jsonl")[-1]["global_step"] == 12
+    assert list((both / "eval").glob("events.out.tfevents.*"))
+
+    assert command("train", *recipe, f"--model_dir={apart}", "--epochs=4.8")["global_step"] == 12
+    alone = command("--mode=eval", f"--model_dir={apart}")  # The rest comes from run.json.
+    assert alone["loss"] == pytest.approx(scores["loss"], rel=1e-5)
+
+
+def test_a_model_dir_keeps_to_its_recipe_and_classes(command, recipe, tmp_path):
+    folder = f"--model_dir={tmp_path / 'run'}"
+    command("train", *recipe, folder, "--train_steps=1")
+    assert "--config=small-cnn; received cifar-cnn" in command(
+        folder, "--config=cifar-cnn", status=2
+    )
+    other = write_folders(tmp_path / "other", [("train", 5)])
+    (other / "train" / "blue").rename(other / "train" / "yellow")
+    assert "['blue', 'yellow']" in command(folder, f"--data_dir={other}", status=2)
+    assert tf.train.latest_checkpoint(tmp_path / "run").endswith("ckpt-1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--num_shards=3"], "--train_batch_size must be divisible by the 3 replicas; received 8"),
+        (["--eval_batch_size=5"], "--eval_batch_size must be divisible"),
+        (["--data_dir=nowhere"], "--data_dir must exist; received 'nowhere'"),
+        (["--image_size=2"], "at least 4; received 2"),
+    ],
+)
+def test_wrong_input_is_refused_before_anything_is_written(
+    command, recipe, tmp_path, flags, message
+):
+    assert message in command(*recipe, *flags, f"--model_dir={tmp_path / 'run'}", status=2)
+    assert not (tmp_path / "run").exists()
+
+
+def test_converted_data_trains(command, recipe, tmp_path):
+    converted = command("data", "convert", recipe[0], f"--output_dir={tmp_path / 'records'}")
+    assert converted["examples"] == {"train": 16, "validation": 4, "train_all": 20, "test": 6}
+    scores = command(
+        *recipe,
+        f"--data_dir={tmp_path / 'records'}",
+        f"--model_dir={tmp_path / 'run'}",
+        "--train_steps=12",
+    )
+    assert (scores["examples"], scores["accuracy"]) == (6, 1.0)
+
+
+def test_the_demo_learns_quietly(tmp_path):
+    done = processes.run([*TPU_TRAINER, "demo", f"--model_dir={tmp_path}", "--epochs=3"])
+    scores = json.loads(done.stdout)
+    assert scores["accuracy"] >= 0.8
+    assert scores["examples"] == 1000
+    ours = ("Training small-cnn", "Warning: No TPU", "Saved ", "step ", "Loss for", "Evaluated")
+    assert [line for line in done.stderr.splitlines() if not line.startswith(ours)] == []
+    assert "\r" not in done.stderr
+
+
+def test_a_terminal_gets_a_progress_bar(recipe, tmp_path):
+    ours, theirs = pty.openpty()
+    arguments = [
+        *TPU_TRAINER,
+        "train",
+        *recipe,
+        f"--model_dir={tmp_path / 'run'}",
+        "--train_steps=5",
+    ]
+    subprocess.run(["stty", "rows", "24", "cols", "100"], stdin=theirs, check=True)
+    subprocess.run(arguments, stderr=theirs, env=processes.environment(), check=True, timeout=300)
+    os.close(theirs)
+    shown = b""
+    while b"left" not in shown.rpartition(b"step 5/5")[2] or b"step 5/5" not in shown:
+        shown += os.read(ours, 4096)
+    os.close(ours)
+    assert b"100%|" in shown
+    assert b"examples/s" in shown

@@ -1,0 +1,58 @@
+"""Evaluation, prediction and export."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from support import toy
+from tpu_trainer import InputPipelineConfig, TensorServingInputReceiver
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return toy.estimator(tmp_path_factory.mktemp("trained")).train(toy.forever, steps=20)
+
+
+@pytest.fixture(scope="module")
+def logits(trained):
+    weights = toy.saved(trained)
+    return np.tanh(toy.X @ weights["hidden"]) @ weights["out"]
+
+
+@pytest.mark.parametrize(
+    ("shards", "batch", "kind"),
+    [(None, 16, True), (8, 16, True), (3, 12, InputPipelineConfig.PER_HOST_V2)],
+)
+def test_evaluation_scores_every_batch_once(trained, logits, shards, batch, kind):
+    tpu = {"per_host_input_for_training": kind}
+    results = toy.estimator(trained.model_dir, shards=shards, batch=batch, tpu=tpu).evaluate(
+        toy.once
+    )
+    loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(toy.Y, logits)).numpy()
+    accuracy = np.mean(logits.argmax(1) == toy.Y)
+    assert results == pytest.approx({"accuracy": accuracy, "loss": loss, "global_step": 20}, 1e-5)
+
+
+def test_evaluation_stops_after_its_steps(trained, logits):
+    results = toy.estimator(trained.model_dir, shards=2, loop=2).evaluate(toy.forever, steps=3)
+    assert results["accuracy"] == pytest.approx(np.mean(logits[:48].argmax(1) == toy.Y[:48]))
+
+
+@pytest.mark.parametrize("shards", [None, 8])
+def test_predictions_come_in_order_with_a_short_last_batch(trained, logits, shards):
+    def input_fn(params):
+        return tf.data.Dataset.from_tensor_slices(toy.X[:37]).batch(params["batch_size"])
+
+    predictions = toy.estimator(trained.model_dir, shards=shards).predict(input_fn)
+    np.testing.assert_allclose([each["logits"] for each in predictions], logits[:37], atol=1e-5)
+
+
+def test_an_export_loads_and_agrees(trained, logits, tmp_path):
+    def receiver_fn():
+        x = tf.compat.v1.placeholder(tf.float32, [None, 4])
+        return TensorServingInputReceiver(x, {"x": x})
+
+    path = toy.estimator(trained.model_dir, shards=4).export_saved_model(tmp_path, receiver_fn)
+    loaded = tf.saved_model.load(path.decode())
+    served = loaded.signatures["serving_default"](x=tf.constant(toy.X))
+    np.testing.assert_allclose(served["logits"], logits, atol=1e-5)

@@ -1,0 +1,34 @@
+"""Runs Python and `tpu-trainer` as real processes."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+
+TESTS = pathlib.Path(__file__).parent.parent
+TPU_TRAINER = [sys.executable, "-m", "tpu_trainer"]
+
+
+def environment(**more):
+    inherited = {key: value for key, value in os.environ.items() if key != "TF_CPP_MIN_LOG_LEVEL"}
+    paths = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return inherited | {"PYTHONPATH": os.pathsep.join(paths), **more}
+
+
+def run(command, status=0, env=None, **options):
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True, text=True, timeout=600, env=environment(**env or {}), **options,
+    )  # fmt: skip
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def run_python(code, **options):
+    return run([sys.executable, "-c", textwrap.dedent(code)], **options)
+
+
+def last_line(output):
+    return json.loads(output.splitlines()[-1])

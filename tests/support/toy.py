@@ -1,0 +1,114 @@
+"""A small classifier in TF1 style, its data, and estimators for it."""
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tpu_trainer import (
+    CrossShardOptimizer,
+    ModeKeys,
+    RunConfig,
+    TPUConfig,
+    TPUEstimator,
+    TPUEstimatorSpec,
+)
+
+_random = np.random.RandomState(0)
+X = _random.randn(64, 4).astype("float32")
+Y = (X[:, 0] * X[:, 1] > 0).astype("int32")
+
+
+def once(params):
+    return tf.data.Dataset.from_tensor_slices((X, Y)).batch(params["batch_size"], True)
+
+
+def forever(params):
+    return once(params).repeat()
+
+
+def weight(name, shape):
+    values = np.random.RandomState(sum(shape)).randn(*shape) / 2
+    return tf.get_variable(name, initializer=values.astype("float32"))
+
+
+def mlp(features, mode):
+    return tf.matmul(tf.tanh(tf.matmul(features, weight("hidden", [4, 6]))), weight("out", [6, 2]))
+
+
+def momentum(loss):
+    optimizer = CrossShardOptimizer(tf.train.MomentumOptimizer(0.1, 0.9))
+    return optimizer.minimize(loss, tf.train.get_global_step())
+
+
+def accuracy(labels, logits):
+    return {"accuracy": tf.metrics.accuracy(labels, tf.argmax(logits, 1))}
+
+
+def classifier(net=mlp, optimize=momentum, extra=lambda **_: {}):
+    """`extra` gets the model's tensors by name, and returns more arguments for the spec."""
+
+    def model_fn(features, labels, mode, params):
+        logits = net(features, mode)
+        if mode == ModeKeys.PREDICT:
+            return TPUEstimatorSpec(mode, {"logits": logits, "features": features})
+        loss = tf.reduce_mean(
+            tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+        )
+        arguments = {"eval_metrics": (accuracy, [labels, logits])}
+        if mode == ModeKeys.TRAIN:
+            arguments = {"train_op": optimize(loss)}
+        arguments |= extra(mode=mode, features=features, labels=labels, logits=logits, loss=loss)
+        return TPUEstimatorSpec(mode, loss=loss, **arguments)
+
+    return model_fn
+
+
+def estimator(folder, model_fn=None, *, shards=None, loop=5, batch=16, tpu=(), config=(), **more):
+    """`shards=None` means `use_tpu=False`."""
+    return TPUEstimator(
+        model_fn or classifier(),
+        config=RunConfig(TPUConfig(loop, shards, **dict(tpu)), model_dir=folder, **dict(config)),
+        use_tpu=shards is not None,
+        train_batch_size=batch,
+        eval_batch_size=batch,
+        predict_batch_size=batch,
+        **more,
+    )
+
+
+def saved(trained):
+    reader = tf.train.load_checkpoint(trained.latest_checkpoint())
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def assert_same_weights(actual, expected, tolerance=1e-5):
+    """Takes estimators or dictionaries. A `tolerance` of 0 means bit for bit."""
+    actual, expected = (x if isinstance(x, dict) else saved(x) for x in (actual, expected))
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, tolerance, tolerance, err_msg=name)
+
+
+def train_in_a_session(model_fn, steps, batch=16, seed=None):
+    """The reference: TensorFlow's own `Session`, with none of our engine."""
+    with tf.Graph().as_default():
+        tf.set_random_seed(seed)
+        tf.train.create_global_step()
+        features, labels = tf.data.make_one_shot_iterator(forever({"batch_size": batch})).get_next()
+        spec = model_fn(features, labels, ModeKeys.TRAIN, {"batch_size": batch})
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            for _ in range(steps):
+                session.run(spec.train_op)
+            return session.run({each.op.name: each for each in tf.global_variables()})
+
+
+def recorder(into):
+    """Returns a `host_call` function that appends its arguments' values to a list."""
+
+    def on_host(*tensors):
+        def record(*values):
+            into.append([value.copy() for value in values])
+
+        return tf.py_func(record, tensors, [])
+
+    return on_host

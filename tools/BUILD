@@ -1,0 +1,1 @@
+# Bazel rules and maintenance scripts.
