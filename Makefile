@@ -11,11 +11,11 @@ demo: .venv/installed
 	.venv/bin/tpu-trainer demo
 
 test: .venv/installed
-	.venv/bin/pytest -n 2 --dist worksteal
+	.venv/bin/pytest -n 2 --dist loadfile
 
 # TPUs stop at TensorFlow 2.20, so the engine must pass there too.
 test-tf220: .venv-tf220/installed
-	.venv-tf220/bin/pytest -n 2 --dist worksteal tests/engine tests/estimator
+	.venv-tf220/bin/pytest -n 2 --dist loadfile tests/engine tests/estimator
 
 lint: .venv/installed
 	.venv/bin/ruff check

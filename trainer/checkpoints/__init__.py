@@ -6,6 +6,7 @@ from tpu_trainer.checkpoints.directory import (
     checkpoints_iterator,
     global_step_of,
     latest_checkpoint,
+    latest_global_step,
 )
 from tpu_trainer.checkpoints.snapshot import Snapshot, check_shapes
 
@@ -17,4 +18,5 @@ __all__ = [
     "checkpoints_iterator",
     "global_step_of",
     "latest_checkpoint",
+    "latest_global_step",
 ]

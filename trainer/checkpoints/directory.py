@@ -32,6 +32,10 @@ def global_step_of(checkpoint: str | None) -> int:
     return int(tf.train.load_variable(checkpoint, tf.compat.v1.GraphKeys.GLOBAL_STEP))
 
 
+def latest_global_step(checkpoint_dir: str) -> int:
+    return global_step_of(latest_checkpoint(checkpoint_dir))
+
+
 def checkpoints_iterator(
     checkpoint_dir: str | os.PathLike[str],
     min_interval_secs: float = 0,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import tpu_trainer
 from tpu_trainer.cli import parsing, usage
+from tpu_trainer.cli.flags import COMMANDS
 from tpu_trainer.common.errors import TrainerError, UsageError
 
 
@@ -25,10 +26,13 @@ def _run(arguments: list[str]) -> int:
     if arguments == ["--version"]:
         print(f"tpu-trainer {tpu_trainer.__version__}")
         return 0
+    arguments, program = parsing.split_off_program(arguments)
     if not arguments or usage.is_asked_for(arguments):
         print(usage.help_text(arguments), file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
     command, flags = parsing.parse(arguments)
+    if command is COMMANDS["run"]:
+        return int(pkgutil.resolve_name(command.function)(flags, program))
     # Everything above is quick. From here on TensorFlow is loaded.
     from tpu_trainer.cli import startup
 

@@ -39,6 +39,11 @@ COMMANDS = {
         "tpu_trainer.cli.recipe_commands:evaluate",
         _RECIPE_GROUPS,
     ),
+    "run": Command(
+        "Run a legacy program: run [these flags] SCRIPT [its flags], or run -m MODULE.",
+        "tpu_trainer.cli.run_command:run",
+        ("Legacy programs",),
+    ),
     "data convert": Command(
         "Write --data_dir as TFRecords in --output_dir.",
         "tpu_trainer.cli.data_commands:convert",
@@ -127,6 +132,13 @@ def _devices(define: _Definer) -> None:
     define.text("device", "The one device to use, such as GPU:1 or CPU:0.")
 
 
+def _legacy(define: _Definer) -> None:
+    define.choice("tensorflow", "auto", ["auto", "1", "2"], "What the program was written for.")
+    define.switch(
+        "check", False, "Run nothing: list what the given files or folders need that we lack."
+    )
+
+
 def _converting(define: _Definer) -> None:
     define.text("output_dir", "Gets a folder named after the data set.")
 
@@ -136,5 +148,6 @@ _DEFINITIONS = {
     "Recipe": _recipe,
     "Job": _job,
     "Devices": _devices,
+    "Legacy programs": _legacy,
     "Converting": _converting,
 }

@@ -16,6 +16,20 @@ _EXCLUSIVE = (
 _PATHS = ("data_dir", "model_dir", "output_dir")
 
 
+def split_off_program(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """For `run`, parts our arguments from the program and its own. Other commands have none."""
+    if arguments[:1] != ["run"]:
+        return list(arguments), []
+    flags, _ = define_flags()
+    end = 1
+    while end < len(arguments) and arguments[end].startswith("-") and arguments[end] != "-m":
+        if arguments[end] == "--":
+            return list(arguments[:end]), list(arguments[end + 1 :])
+        name = _with_underscores(arguments[end]).lstrip("-")
+        end += 2 if name in flags and not flags[name].boolean else 1
+    return list(arguments[:end]), list(arguments[end:])
+
+
 def parse(arguments: Sequence[str]) -> tuple[Command, absl_flags.FlagValues]:
     flags, groups = define_flags()
     words = _parse_flags(flags, arguments)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,17 +15,27 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.python import tf2
 from tensorflow.python.client.session import SessionInterface
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import op_def_registry, tensor_conversion_registry
 from tensorflow.python.framework.indexed_slices import IndexedSlicesValue
 from tensorflow.python.framework.stack import default_session
 from tensorflow.python.lib.io import _pywrap_record_io
-from tensorflow.python.ops import summary_ops_v2
+from tensorflow.python.ops import (
+    control_flow_util,
+    lookup_ops,
+    ref_variable,
+    resource_variable_ops,
+    resource_variables_toggle,
+    summary_ops_v2,
+)
 from tensorflow.python.saved_model.model_utils import export_output, export_utils
-from tensorflow.python.tpu import tpu_function
+from tensorflow.python.tpu import device_assignment, tpu_function, training_loop
+from tensorflow.python.tpu.ops import tpu_ops
 from tensorflow.python.training import training_util
 from tensorflow.python.training.basic_session_run_hooks import NanLossDuringTrainingError
+from tensorflow.python.util import lazy_loader, nest
 
 __all__ = [
     "BaseOptimizer",
@@ -33,8 +45,15 @@ __all__ = [
     "OpDef",
     "SessionInterface",
     "default_session",
+    "device_assignment",
     "export_output",
     "export_utils",
+    "lookup_ops",
+    "nest",
+    "summary_ops_v2",
+    "tpu_function",
+    "tpu_ops",
+    "training_loop",
 ]
 
 # Graphs
@@ -125,6 +144,78 @@ def call_function(name: str, inputs: Sequence[tf.Tensor], output_count: int) -> 
 def read_records(path: str) -> Iterator[bytes]:
     """A TFRecord file's records, without the cost of a dataset."""
     yield from _pywrap_record_io.RecordIterator(path, "")
+
+
+# Legacy programs
+
+
+def use_tf1_defaults() -> None:
+    """`disable_v2_behavior`, but shapes go on holding integers, as code for 2.x needs them to."""
+    tf2.disable()
+    tf.compat.v1.enable_v2_tensorshape()
+    tf.compat.v1.disable_eager_execution()
+    resource_variables_toggle._DEFAULT_USE_RESOURCE = False
+    control_flow_util.ENABLE_CONTROL_FLOW_V2 = False
+
+
+def restore_private_names() -> None:
+    """Puts back what tf-slim and old programs take from private modules, where it used to be."""
+    v1 = tf.compat.v1
+    register_conversion = tensor_conversion_registry.register_tensor_conversion_function
+    moved: dict[str, dict[str, Any]] = {
+        "framework.ops": {
+            "IndexedSlices": tf.IndexedSlices,
+            "Tensor": tf.Tensor,
+            "register_tensor_conversion_function": register_conversion,
+            # The registry is gone: `tf.is_tensor` now asks the object.
+            "register_dense_tensor_like_type": lambda kind: setattr(kind, "is_tensor_like", True),
+        },
+        "ops.array_ops": {"stack": tf.stack, "unstack": tf.unstack},
+        "ops.control_flow_ops": {
+            name: getattr(v1, name)
+            for name in ("Assert", "case", "cond", "switch_case", "while_loop")
+        },
+        "ops.variable_scope": {"variable": v1.Variable},
+        "ops.variables": {"VariableV1": v1.Variable, "RefVariable": ref_variable.RefVariable},
+    }
+    for module, names in moved.items():
+        for name, value in names.items():
+            vars(importlib.import_module(f"tensorflow.python.{module}")).setdefault(name, value)
+    # Our variables are all resources, which have lost this.
+    resource_variable_ops.ResourceVariable.initialized_value = _initialized_value
+
+
+def _initialized_value(variable: tf.Variable) -> tf.Tensor:
+    is_initialized = tf.compat.v1.is_variable_initialized(variable)
+    return tf.cond(is_initialized, variable.read_value, lambda: variable.initial_value)
+
+
+def use_tf_keras() -> None:
+    """Points `tf.keras` at tf-keras, if TensorFlow was imported before that was asked for."""
+    if tf._tf_uses_legacy_keras:
+        return
+    for name, module in list(sys.modules.items()):
+        if name == "tensorflow.keras" or name.startswith("tensorflow.keras."):
+            del sys.modules[name]
+        elif name == "tensorflow" or (
+            name.startswith("tensorflow.") and name.endswith(("compat.v1", "compat.v2"))
+        ):
+            _point_at_tf_keras(module, "v1" if name.endswith("v1") else "v2")
+
+
+def _point_at_tf_keras(api: Any, version: str) -> None:
+    package = f"tf_keras.api._{version}"
+    api.__path__ = [*importlib.import_module(package).__path__, *api.__path__]
+    parts = {"keras": None} | {
+        name: name for name in ("initializers", "losses", "metrics", "optimizers")
+    }
+    if version == "v1":
+        parts = {"keras": None, "layers": "__internal__.legacy.layers"}
+        api.nn.rnn_cell = lazy_loader.KerasLazyLoader(
+            {}, version, "__internal__.legacy.rnn_cell", "rnn_cell"
+        )
+    for name, submodule in parts.items():
+        setattr(api, name, lazy_loader.KerasLazyLoader({}, version, submodule, name))
 
 
 # Keras 3

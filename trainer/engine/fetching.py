@@ -37,8 +37,17 @@ class Fetches:
         if isinstance(element, tf.Operation):
             self.ops.append(element)
             return lambda _: None
-        self.tensors.append(element)
+        self.tensors.append(self._value_of(element))
         return next
+
+    def _value_of(self, tensor: tf.Tensor) -> tf.Tensor:
+        """A variable's name, which is now its handle's, used to fetch its value."""
+        if tensor.op.type == "VarHandleOp":
+            for key in (v1.GraphKeys.GLOBAL_VARIABLES, v1.GraphKeys.LOCAL_VARIABLES):
+                for variable in self._graph.get_collection(key):
+                    if variable.handle is tensor:
+                        return self._graph.as_graph_element(variable)
+        return tensor
 
 
 def convert_feeds(graph: tf.Graph, feed_dict: Mapping[Any, Any] | None) -> dict[Ref, tf.Tensor]:

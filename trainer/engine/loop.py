@@ -53,33 +53,31 @@ class Loop:
         feed_dict: Mapping[Any, Any] | None = None,
     ) -> LoopResult:
         """Runs until `iterations` are done, the global step is reached, or the input ends."""
-        state = self._session.state
         with tf_internals.eager():
             feeds = convert_feeds(self._session.graph, feed_dict)
             known = len(self._variants)
             plan, function = self.compile(fetches, feeds)
-            externals = [feeds[r] if r in feeds else state.resource(r) for r, _ in plan.externals]
-            limits = [iterations, _NO_LIMIT if until_step is None else until_step, self._repeats]
-            try:
-                with tf.device(state.placement.host):
-                    counts, watched = function(tf.constant(limits, tf.int64), *externals)
-            except tf.errors.OutOfRangeError:
-                # Input that the loop does not pull itself, such as a queue, ends this way.
-                return LoopResult(0, int(plan.global_step.primary.numpy()), input_ended=True)
-            done, global_step, self._repeats, ended = counts.numpy().tolist()
+            last_step = _NO_LIMIT if until_step is None else until_step
+            # An error would take the count of finished steps with it, so those run one at a time.
+            at_once, done = 1 if plan.may_run_out else iterations, 0
+            while True:
+                made, global_step, ended = self._call(plan, function, feeds, at_once, last_step)
+                done += made
+                if made < at_once or done >= iterations or self._was_told_to_stop(plan):
+                    break
             if not done:
-                return LoopResult(0, global_step, bool(ended))
-            self._last_values = feeds | {
-                w.ref: v for w, v in zip(plan.watched, watched, strict=True)
-            }
-            reports = [value.numpy() for value in watched[: len(self._step.reports)]]
-            return LoopResult(done, global_step, bool(ended), reports, len(self._variants) > known)
+                return LoopResult(0, global_step, ended)
+            reports = [self._last_values[Ref.of(each)].numpy() for each in self._step.reports]
+            return LoopResult(done, global_step, ended, reports, len(self._variants) > known)
 
     def fetched(self, fetches: Fetches) -> Any:
         """The values of the fetches that were given to the last `run` that made a step."""
         with tf_internals.eager():
             if self._step.is_whole:
-                values = [self._last_values[Ref.of(tensor)] for tensor in fetches.tensors]
+                late = [tensor for tensor in fetches.tensors if self._is_read_afterwards(tensor)]
+                known = dict(self._last_values)
+                known.update(zip(map(Ref.of, late), self._session.compute(late), strict=True))
+                values = [known[Ref.of(tensor)] for tensor in fetches.tensors]
             else:
                 known = self._last_values | {
                     ref: self._last_values[Ref.of(alias)]
@@ -106,12 +104,41 @@ class Loop:
             self._variants[key] = plan, function
         return self._variants[key]
 
+    def _call(
+        self, plan: Plan, function: Any, feeds: dict[Ref, tf.Tensor], most: int, last_step: int
+    ) -> tuple[int, int, bool]:
+        """Returns the steps made, the global step, and whether the input ended."""
+        state = self._session.state
+        externals = [feeds[r] if r in feeds else state.resource(r) for r, _ in plan.externals]
+        try:
+            with tf.device(state.placement.host):
+                limits = tf.constant([most, last_step, self._repeats], tf.int64)
+                counts, watched = function(limits, *externals)
+        except tf.errors.OutOfRangeError:
+            if not plan.may_run_out:
+                raise
+            return 0, int(plan.global_step.primary.numpy()), True
+        made, global_step, self._repeats, ended = counts.numpy().tolist()
+        if made:
+            self._last_values = feeds | {
+                w.ref: v for w, v in zip(plan.watched, watched, strict=True)
+            }
+        return made, global_step, bool(ended)
+
+    def _was_told_to_stop(self, plan: Plan) -> bool:
+        return plan.stop_if is not None and bool(self._last_values[plan.stop_if])
+
+    def _is_read_afterwards(self, tensor: tf.Tensor) -> bool:
+        return Ref.of(tensor) in self._session.state.trace.reference_reads
+
     def _extras(
         self, fetches: Fetches | None
     ) -> tuple[Sequence[tf.Tensor], Sequence[tf.Operation]]:
         """What the step must return and run, beyond its own work, to answer `fetches`."""
         if self._step.is_whole:
-            return (fetches.tensors, fetches.ops) if fetches else ((), ())
+            if fetches is None:
+                return (), ()
+            return [t for t in fetches.tensors if not self._is_read_afterwards(t)], fetches.ops
         if fetches:
             for tensor in frontier([*fetches.tensors, *fetches.ops], self._parts.all_ops):
                 watched = self._aliases.get(Ref.of(tensor), tensor)

@@ -14,6 +14,16 @@ from tpu_trainer.engine.state import State
 from tpu_trainer.engine.step import Step
 from tpu_trainer.engine.workspace import ReplicatedVariable
 
+# The ops that can signal the end of the input with an OutOfRangeError.
+_MAY_RUN_OUT = (
+    "QueueDequeue",
+    "ReaderRead",
+    "ResourceCountUpTo",
+    "IteratorGetNext",
+    "PyFunc",
+    "EagerPyFunc",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Source:
@@ -54,6 +64,7 @@ class Plan:
     variables: tuple[tuple[Ref, ReplicatedVariable], ...]
     externals: tuple[tuple[Ref, tf.TensorSpec], ...]  # Feeds, iterators, tables: passed per call.
     shapes: tuple[tuple[Ref, tf.TensorSpec], ...]  # Of the tensors that pass between functions.
+    may_run_out: bool  # Whether input that is no `Source`, such as a queue, may end mid-step.
 
 
 class Parts:
@@ -153,6 +164,7 @@ def make_plan(
         variables=tuple((ref, state.variable(spec)) for ref, spec in variables.items()),
         externals=_specs(state.trace.graph, sorted({*resources, *fed})),
         shapes=_specs(state.trace.graph, crossing),
+        may_run_out=any(node.op.startswith(_MAY_RUN_OUT) for node in (before or model).walk()),
     )
 
 

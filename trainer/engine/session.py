@@ -94,10 +94,10 @@ class Session(tf_internals.SessionInterface):
         feeds = feeds or {}
         key = tuple(map(Ref.of, tensors)), tuple(ops), frozenset(feeds), len(already_run)
         with tf_internals.eager():
-            if key not in self._runs:
-                self._runs[key] = self._prepare(
-                    reading.read_graph(tensors, ops, feeds, already_run)
-                )
+            with self.state.lock:
+                if key not in self._runs:
+                    program = reading.read_graph(tensors, ops, feeds, already_run)
+                    self._runs[key] = self._prepare(program)
             return self._execute(self._runs[key], feeds)
 
     def _prepare(self, program: Program) -> _Run:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 import uuid
 from collections.abc import Iterable, Mapping
 
@@ -27,6 +28,7 @@ class State:
         self.workspace = workspace
         self.placement = workspace.placement
         self.initialized: set[str] = set()
+        self.lock = threading.RLock()  # Queue runners use the session from threads of their own.
         self._id = uuid.uuid4().hex
         self._resources: dict[tuple[str, str], tf.Tensor] = {}
         self._cleanup = contextlib.ExitStack()
@@ -47,7 +49,8 @@ class State:
         return self.workspace.reuse(lifted, lambda: lifted)
 
     def variable(self, spec: VariableSpec) -> ReplicatedVariable:
-        return self.workspace.variable(spec, on_host=spec.name in self.trace.host_variables)
+        with self.lock:
+            return self.workspace.variable(spec, on_host=spec.name in self.trace.host_variables)
 
     def start_streams(self, streams: Mapping[VariableSpec, PhiloxState]) -> None:
         """Starts each random stream once a session, however many variants of a step share it."""
@@ -88,8 +91,8 @@ class State:
         op = self.trace.graph.get_operation_by_name(ref.node)
         shared_name = op.node_def.attr.get("shared_name", AttrValue()).s.decode()
         key = op.type, shared_name or op.name
-        if key not in self._resources:
-            with tf.device(self.placement.host):
+        with self.lock, tf.device(self.placement.host):
+            if key not in self._resources:
                 make = self._make_iterator if op.type in _ITERATORS else self._make_resource
                 self._resources[key] = make(op)
         return self._resources[key]

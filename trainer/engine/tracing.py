@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as v1
 from tpu_trainer.common import tf_internals
 from tpu_trainer.engine.passes.ordering import writes_input
 from tpu_trainer.engine.passes.staging import SUM, has_sums
-from tpu_trainer.engine.program.model import CONTROL_FLOW, Program
+from tpu_trainer.engine.program.model import CONTROL_FLOW, Program, Ref
 from tpu_trainer.engine.program.reading import needed_ops, read_op, variable_spec
 
 _KERAS_FOLDER = os.path.dirname(keras.__file__) + os.sep
@@ -35,6 +35,9 @@ class Trace:
         self.ordered_variables: set[str] = set()
         # Such as `set_weights`: to be run after the initializers, not at every step.
         self.keras_setup_ops: list[tf.Operation] = []
+        # How the variables that asked to be references are fetched. A Session gave their very
+        # storage, so a hook saw the value from after the step.
+        self.reference_reads: set[Ref] = set()
         self._keras_variables: set[str] = set()
         self._initializers: set[tf.Operation] = set()
         self._ops_examined = 0
@@ -114,6 +117,8 @@ class Trace:
         }
 
     def _create_variable(self, create: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+        asked = kwargs.get("use_resource")
+        is_reference = not (v1.resource_variables_enabled() if asked is None else asked)
         kwargs["use_resource"] = True
         owners = _keras_callers()
         wrapper = next((owner for owner in owners if isinstance(owner, keras.Variable)), None)
@@ -128,6 +133,8 @@ class Trace:
             return variable
         name = variable_spec(variable.handle.op).name
         self._initializers.add(variable.initializer)
+        if is_reference:
+            self.reference_reads.add(Ref.of(self.graph.as_graph_element(variable)))
         if self._on_host:
             self.host_variables.add(name)
         if wrapper is not None:

@@ -23,7 +23,7 @@ from tpu_trainer.estimator.running.checkpointing import Listener
 from tpu_trainer.estimator.running.events import EventWriter
 from tpu_trainer.estimator.running.training import Training
 from tpu_trainer.estimator.specs import Hook, TPUEstimatorSpec, checked_hooks
-from tpu_trainer.estimator.warm_start import warm_start_settings
+from tpu_trainer.estimator.warm_start import WarmStartSettings, warm_start_settings
 
 Path = str | os.PathLike[str]
 InputFn = Callable[..., Any]
@@ -66,6 +66,12 @@ class Estimator:
             config.replace(model_dir=self._model_dir),
             warm_start_settings(warm_start_from),
         )
+        # Subclasses read these.
+        self._model_fn, self._params, self._config = (
+            model_fn,
+            self._model.params,
+            self._model.config,
+        )
         self._placements: dict[str, devices.Placement] = {}
         self._idle_workspaces: dict[str, Workspace] = {}
         self._event_writers: dict[str, EventWriter] = {}
@@ -81,6 +87,10 @@ class Estimator:
     @property
     def params(self) -> Any:
         return copy.deepcopy(self._model.params)
+
+    @property
+    def warm_start_settings(self) -> WarmStartSettings | None:
+        return self._model.warm_start
 
     @property
     def model_fn(self) -> Callable[..., Any]:
@@ -221,6 +231,26 @@ class Estimator:
                 assets_extra or {},
                 as_text,
             )
+
+    def export_savedmodel(
+        self,
+        export_dir_base: Path | bytes,
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Mapping[str, str] | None = None,
+        as_text: bool = False,
+        checkpoint_path: Path | None = None,
+        strip_default_attrs: bool = False,
+    ) -> bytes:
+        """`export_saved_model`'s older name. Default attributes are always stripped."""
+        return self.export_saved_model(
+            export_dir_base, serving_input_receiver_fn, assets_extra, as_text, checkpoint_path
+        )
+
+    def experimental_export_all_saved_models(self, *args: Any, **kwargs: Any) -> bytes:
+        raise UnsupportedError(
+            "experimental_export_all_saved_models is not supported: only prediction can be "
+            "exported. Use export_saved_model."
+        )
 
     def _layout(self, mode: str, input_fn: InputFn) -> Layout:
         strategy = self._model.config.train_distribute

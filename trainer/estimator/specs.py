@@ -216,6 +216,12 @@ def _metric_pairs(metrics: Mapping[str, Any] | None) -> dict[str, tuple[Any, Any
     for name, metric in (metrics or {}).items():
         if isinstance(metric, keras.metrics.Metric):
             pairs[name] = metric.result(), tf.no_op()
+        elif hasattr(metric, "result") and hasattr(metric, "updates"):  # tf-keras's.
+            for variable in metric.variables:
+                v1.add_to_collection(v1.GraphKeys.LOCAL_VARIABLES, variable)
+            if not metric.updates:
+                raise UsageError(f"Metric {name!r} has no data. Call its update_state first.")
+            pairs[name] = metric.result(), tf.group(metric.updates)
         elif isinstance(metric, tuple) and len(metric) == 2:
             pairs[name] = metric
         else:

@@ -13,6 +13,18 @@ from google.protobuf.message import DecodeError
 from tpu_trainer.common import tf_internals
 
 
+def read_scalars(pattern: str) -> dict[int, dict[str, float]]:
+    """The numbers in the event files that match, by step in ascending order, and then by tag."""
+    found: dict[int, dict[str, float]] = {}
+    for path in sorted(tf.io.gfile.glob(pattern)):
+        with contextlib.suppress(tf.errors.DataLossError):  # Its writer may be mid-record.
+            for event in map(v1.Event.FromString, tf_internals.read_records(path)):
+                for value in event.summary.value:
+                    if value.HasField("simple_value"):
+                        found.setdefault(event.step, {})[value.tag] = value.simple_value
+    return dict(sorted(found.items()))
+
+
 class EventWriter:
     """One event file in one folder, opened on first use."""
 

@@ -52,15 +52,22 @@ class Runner:
             with self._as_default():
                 self.saver = self._startup.run(self.session)
                 self.session.run(self._graph.feed.initializers)
-                self.hooks.after_create_session(self.session, self._coordinator)
             self._loop = Loop(self.session, self._graph.step)
             try:
+                with self._as_default():
+                    for queue_runner in tf.compat.v1.get_collection(
+                        tf.compat.v1.GraphKeys.QUEUE_RUNNERS
+                    ):
+                        queue_runner.create_threads(
+                            self.session, self._coordinator, daemon=True, start=True
+                        )
+                    self.hooks.after_create_session(self.session, self._coordinator)
                 yield
                 with self._as_default():
                     self.hooks.end(self.session)
             finally:
                 self._coordinator.request_stop()
-            self._coordinator.join()
+                self._coordinator.join(ignore_live_threads=True)  # Raises what a thread raised.
 
     @property
     def should_stop(self) -> bool:
@@ -81,6 +88,7 @@ class Runner:
         until_step: int | None = None,
         fetch: Any = None,
         after_call: Callable[[LoopResult, float], None] | None = None,
+        before_hooks: Callable[[int], None] | None = None,
     ) -> Round:
         """Runs one round, or less of it to stay within `most` iterations and `until_step`."""
         with self._as_default():
@@ -112,6 +120,8 @@ class Runner:
             self.input_ended = result.input_ended
             values = self._loop.fetched(fetches) if done and fetches else {}
             if done:
+                if before_hooks:
+                    before_hooks(result.global_step)
                 self.hooks.after_run(request, values)
             self._stop_requested |= request.context.stop_requested
             return Round(done, result.global_step, reports, values.get(_OWN_FETCH))

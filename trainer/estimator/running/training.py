@@ -115,10 +115,8 @@ class Training:
                     f"train_op must advance the global step, which stays at {step}. Pass "
                     "global_step=tf.compat.v1.train.get_global_step() to the optimizer."
                 )
-            if checkpointer:
-                checkpointer.after_round(step)
-                if checkpointer.stop_requested:
-                    break
+            if checkpointer and checkpointer.stop_requested:
+                break
         if runner.input_ended and (target is not None or loss is None):
             short_of = "before any training" if target is None else f"short of step {target}"
             logger.warning("The training input ended at step %d, %s.", step, short_of)
@@ -144,6 +142,8 @@ class Training:
             until_step=min((stop for stop in stops if stop is not None), default=None),
             fetch=summary_op if wants_summary else None,
             after_call=self._after_call,
+            # Hooks expect to find the step's checkpoint, and what its listeners did.
+            before_hooks=self._checkpointer.after_round if self._checkpointer else None,
         )
 
     def _after_call(self, result: LoopResult, secs: float) -> None:

@@ -1,0 +1,163 @@
+"""Policies for when `train_and_evaluate` exports a model, and which exports it keeps."""
+
+import abc
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_trainer.common.errors import UsageError, check_positive_integer
+from tpu_trainer.estimator.estimator import Estimator
+from tpu_trainer.estimator.graph.calling import parameter_names
+from tpu_trainer.estimator.running.events import read_scalars
+
+Scores = Mapping[str, Any]
+
+
+class Exporter:
+    """Is offered each evaluation."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """Of its folder in `model_dir/export`."""
+
+    @abc.abstractmethod
+    def export(
+        self,
+        estimator: Estimator,
+        export_path: str,
+        checkpoint_path: str,
+        eval_result: Scores,
+        is_the_final_export: bool,
+    ) -> Any:
+        """Returns the path of what it wrote in `export_path`, or None."""
+
+
+class LatestExporter(Exporter):
+    """Exports after every evaluation, and keeps the newest exports."""
+
+    def __init__(
+        self,
+        name: str,
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Mapping[str, str] | None = None,
+        as_text: bool = False,
+        exports_to_keep: int | None = 5,
+    ) -> None:
+        if exports_to_keep is not None:
+            check_positive_integer("exports_to_keep", exports_to_keep)
+        self._name = name
+        self._arguments = serving_input_receiver_fn, assets_extra, as_text
+        self._exports_to_keep = exports_to_keep
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def export(
+        self,
+        estimator: Estimator,
+        export_path: str,
+        checkpoint_path: str,
+        eval_result: Scores,
+        is_the_final_export: bool,
+    ) -> bytes | None:
+        if not self._wants(estimator, export_path, eval_result, is_the_final_export):
+            return None
+        path = estimator.export_saved_model(export_path, *self._arguments, checkpoint_path)
+        for old in (
+            _exports_in(export_path)[: -self._exports_to_keep] if self._exports_to_keep else ()
+        ):
+            tf.io.gfile.rmtree(old)
+        return path
+
+    def _wants(
+        self, estimator: Estimator, export_path: str, scores: Scores, is_final: bool
+    ) -> bool:
+        return True
+
+
+class FinalExporter(LatestExporter):
+    """Exports once, when training has reached `max_steps`."""
+
+    def __init__(
+        self,
+        name: str,
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Mapping[str, str] | None = None,
+        as_text: bool = False,
+    ) -> None:
+        super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, None)
+
+    def _wants(
+        self, estimator: Estimator, export_path: str, scores: Scores, is_final: bool
+    ) -> bool:
+        return is_final
+
+
+def _has_lower_loss(best_eval_result: Scores, current_eval_result: Scores) -> bool:
+    return bool(current_eval_result["loss"] < best_eval_result["loss"])
+
+
+class BestExporter(LatestExporter):
+    """Exports whenever `compare_fn` finds an evaluation better than all before it.
+
+    After a restart it learns of those from the files that `event_file_pattern` matches.
+    """
+
+    def __init__(
+        self,
+        name: str = "best_exporter",
+        serving_input_receiver_fn: Any = None,
+        event_file_pattern: str | None = "eval/*.tfevents.*",
+        compare_fn: Callable[..., bool] = _has_lower_loss,
+        assets_extra: Mapping[str, str] | None = None,
+        as_text: bool = False,
+        exports_to_keep: int | None = 5,
+    ) -> None:
+        if not callable(compare_fn) or parameter_names(compare_fn) != {
+            "best_eval_result",
+            "current_eval_result",
+        }:
+            raise UsageError(
+                f"compare_fn must take best_eval_result and current_eval_result; "
+                f"received {compare_fn!r}."
+            )
+        super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, exports_to_keep)
+        self._event_file_pattern = event_file_pattern
+        self._compare_fn = compare_fn
+        self._best: dict[str, Scores] = {}  # By export path.
+
+    def _wants(
+        self, estimator: Estimator, export_path: str, scores: Scores, is_final: bool
+    ) -> bool:
+        if export_path not in self._best and self._event_file_pattern and _exports_in(export_path):
+            history = read_scalars(os.path.join(estimator.model_dir, self._event_file_pattern))
+            history.pop(int(scores.get("global_step", -1)), None)
+            for step, earlier in history.items():
+                self._offer(export_path, {**earlier, "global_step": step})
+        return self._offer(export_path, scores)
+
+    def _offer(self, export_path: str, scores: Scores) -> bool:
+        best = self._best.get(export_path)
+        is_better = best is None or self._compare_fn(
+            best_eval_result=best, current_eval_result=scores
+        )
+        if is_better:
+            self._best[export_path] = scores
+        return bool(is_better)
+
+
+def _exports_in(folder: str) -> list[str]:
+    """Oldest first. Each is named after its time, in ten digits."""
+    folder = os.fsdecode(folder)
+    names = (
+        [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
+        if tf.io.gfile.isdir(folder)
+        else []
+    )
+    return [
+        os.path.join(folder, name) for name in sorted(names) if len(name) == 10 and name.isdigit()
+    ]

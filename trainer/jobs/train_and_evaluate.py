@@ -1,0 +1,146 @@
+"""`train_and_evaluate`: one call of `train`, with evaluations and exports at its checkpoints."""
+
+import collections
+import os
+import time
+from collections.abc import Iterable
+from typing import Any, Self
+
+import tensorflow.compat.v1 as v1
+
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.estimator.estimator import Estimator, InputFn
+from tpu_trainer.estimator.exporters import Exporter
+from tpu_trainer.estimator.running.checkpointing import Listener
+from tpu_trainer.estimator.specs import Hook, checked_hooks
+
+
+class TrainSpec(collections.namedtuple("TrainSpec", "input_fn max_steps hooks saving_listeners")):
+    """The arguments of `train`."""
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        input_fn: InputFn,
+        max_steps: int | None = None,
+        hooks: Iterable[Hook] | None = None,
+        saving_listeners: Iterable[Listener] | None = None,
+    ) -> Self:
+        _check_input(input_fn, "max_steps", max_steps)
+        return super().__new__(
+            cls, input_fn, max_steps, checked_hooks(hooks), tuple(saving_listeners or ())
+        )
+
+
+class EvalSpec(
+    collections.namedtuple(
+        "EvalSpec", "input_fn steps name hooks exporters start_delay_secs throttle_secs"
+    )
+):
+    """The arguments of `evaluate`, what to export after it, and how often at most to run it.
+
+    `start_delay_secs` concerns only an evaluator in a process of its own.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        input_fn: InputFn,
+        steps: int | None = 100,
+        name: str | None = None,
+        hooks: Iterable[Hook] | None = None,
+        exporters: Exporter | Iterable[Exporter] | None = None,
+        start_delay_secs: float = 120,
+        throttle_secs: float = 600,
+    ) -> Self:
+        _check_input(input_fn, "steps", steps)
+        if min(start_delay_secs, throttle_secs) < 0:
+            raise UsageError(
+                f"start_delay_secs and throttle_secs may not be negative; received "
+                f"{start_delay_secs} and {throttle_secs}."
+            )
+        listed = (exporters,) if isinstance(exporters, Exporter) else tuple(exporters or ())
+        if not all(isinstance(each, Exporter) for each in listed):
+            raise TypeError(f"exporters must be Exporters; received {exporters!r}.")
+        names = [each.name for each in listed]
+        if not all(names) or len(set(names)) < len(names):
+            raise UsageError(f"Each exporter must have a name of its own; received {names}.")
+        return super().__new__(
+            cls,
+            input_fn,
+            steps,
+            name,
+            checked_hooks(hooks),
+            listed,
+            start_delay_secs,
+            throttle_secs,
+        )
+
+
+def train_and_evaluate(
+    estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec
+) -> tuple[Any, Any]:
+    """Returns the last evaluation's results and exports; None and None if nothing was trained."""
+    for given, kind in ((estimator, Estimator), (train_spec, TrainSpec), (eval_spec, EvalSpec)):
+        if not isinstance(given, kind):
+            raise TypeError(f"Expected a {kind.__name__}; received {given!r}.")
+    evaluations = _Evaluations(estimator, eval_spec, train_spec.max_steps)
+    estimator.train(
+        input_fn=train_spec.input_fn,
+        hooks=list(train_spec.hooks),
+        max_steps=train_spec.max_steps,
+        saving_listeners=[*train_spec.saving_listeners, evaluations],
+    )
+    return evaluations.latest
+
+
+class _Evaluations(v1.train.CheckpointSaverListener):
+    def __init__(self, estimator: Estimator, spec: EvalSpec, max_steps: int | None) -> None:
+        self._estimator = estimator
+        self._spec = spec
+        self._max_steps = max_steps or float("inf")
+        self._starting_step: int | None = None
+        self._evaluated_step: int | None = None
+        self._not_before = -float("inf")
+        self.latest: tuple[Any, Any] = None, None
+
+    def after_save(self, session: Any, global_step_value: int) -> None:
+        if self._starting_step is None:
+            self._starting_step = global_step_value
+        elif time.monotonic() >= self._not_before:
+            self.end(session, global_step_value)
+
+    def end(self, session: Any, global_step_value: int) -> None:
+        if global_step_value == self._evaluated_step:
+            return
+        estimator, spec = self._estimator, self._spec
+        self._evaluated_step = global_step_value
+        self._not_before = time.monotonic() + spec.throttle_secs
+        checkpoint = estimator.latest_checkpoint()
+        scores = estimator.evaluate(
+            input_fn=spec.input_fn,
+            steps=spec.steps,
+            hooks=spec.hooks,
+            checkpoint_path=checkpoint,
+            name=spec.name,
+        )
+        exports = [
+            exporter.export(
+                estimator=estimator,
+                export_path=os.path.join(estimator.model_dir, "export", exporter.name),
+                checkpoint_path=checkpoint,
+                eval_result=scores,
+                is_the_final_export=bool(global_step_value >= self._max_steps),
+            )
+            for exporter in spec.exporters
+        ]
+        self.latest = scores, exports
+
+
+def _check_input(input_fn: Any, limit_name: str, limit: int | None) -> None:
+    if not callable(input_fn):
+        raise TypeError(f"input_fn must be a function; received {input_fn!r}.")
+    if limit is not None and limit <= 0:
+        raise UsageError(f"{limit_name} must be positive, or None; received {limit}.")

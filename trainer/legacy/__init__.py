@@ -1,0 +1,8 @@
+"""Puts back what programs written for Estimator import, and runs them unedited.
+
+`names/` says what each old name now means, and `contrib/` holds what nothing else provides.
+"""
+
+from tpu_trainer.legacy.installing import install
+
+__all__ = ["install"]

@@ -1,0 +1,122 @@
+"""`install`: everything is prepared at once, and takes effect when TensorFlow is imported.
+
+Waiting lets a program set TensorFlow's environment variables before its own import, as it did.
+"""
+
+import builtins
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.legacy import modules, python_names
+from tpu_trainer.legacy.dialects import Dialects
+
+_installed: "Installation | None" = None
+
+
+def install(tensorflow: int | None = None) -> None:
+    """Puts back `tf.estimator`, `tf.contrib` and the rest, and makes `tf.keras` tf-keras.
+
+    Call it before the program's own `import tensorflow`.
+
+    Args:
+        tensorflow: 1 or 2, the TensorFlow that the program was written for. By default the
+            calling file is read to find out. A notebook is taken to be for 2.
+    """
+    install_for(sys._getframe(1).f_globals.get("__file__"), tensorflow)  # noqa: SLF001
+
+
+def install_for(program: str | None, tensorflow: int | None) -> None:
+    """`program` is the path of its main file."""
+    global _installed
+    if tensorflow not in (None, 1, 2):
+        raise UsageError(f"tensorflow must be 1, 2 or None; received {tensorflow!r}.")
+    if _installed is None:
+        _installed = Installation(Dialects(program, tensorflow))
+    elif tensorflow is not None:
+        _installed.change_dialects(Dialects(program, tensorflow))
+
+
+class Installation(importlib.abc.MetaPathFinder):
+    def __init__(self, dialects: Dialects) -> None:
+        self._dialects = dialects
+        self._is_patched = False
+        self._is_importing = False
+        self._is_graph_mode = False
+        self._import = builtins.__import__
+        os.environ["TF_USE_LEGACY_KERAS"] = "1"
+        python_names.restore_standard_library()
+        sys.meta_path[:0] = [self, modules.LegacyFinder()]
+        builtins.__import__ = self._import_for_dialect
+        if "tensorflow" in sys.modules:
+            self._patch()
+
+    def change_dialects(self, dialects: Dialects) -> None:
+        self._dialects = dialects
+        if self._is_patched:
+            self._adopt_programs_dialect()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        """Finds TensorFlow as usual, and has it patched as soon as it has loaded."""
+        if name != "tensorflow" or self._is_importing:
+            return None
+        self._is_importing = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_importing = False
+        if spec is not None and spec.loader is not None:
+            load = spec.loader.exec_module
+
+            def load_and_patch(module: types.ModuleType) -> None:
+                load(module)
+                self._patch()
+
+            spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
+        return spec
+
+    def _patch(self) -> None:
+        from tpu_trainer.legacy import patches
+
+        python_names.restore_numpy()
+        patches.patch_tensorflow(self._is_tf1)
+        self._is_patched = True
+        self._adopt_programs_dialect()
+
+    def _adopt_programs_dialect(self) -> None:
+        from tpu_trainer.common import tf_internals
+
+        # Only once, since a program may go on to enable eager execution itself.
+        if self._dialects.program == 1 and not self._is_graph_mode:
+            self._is_graph_mode = True
+            tf_internals.use_tf1_defaults()
+
+    def _is_tf1(self, module_globals: Mapping[str, Any]) -> bool:
+        return self._is_patched and self._dialects.of_module(module_globals) == 1
+
+    def _import_for_dialect(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> types.ModuleType:
+        """Gives TensorFlow 1 to the modules written for it, and the real thing to the rest."""
+        if not level and globals and name.partition(".")[0] == "tensorflow":
+            self._import("tensorflow")
+            if self._is_tf1(globals):
+                from tpu_trainer.legacy import tf1
+
+                self._adopt_programs_dialect()
+                return tf1.import_as_tf1(name, fromlist, self._import)
+        return self._import(name, globals, locals, fromlist, level)
