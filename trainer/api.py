@@ -19,6 +19,7 @@ from tpu_trainer.estimator.specs import EstimatorSpec, TPUEstimatorSpec
 from tpu_trainer.estimator.tpu_config import InputPipelineConfig, TPUConfig
 from tpu_trainer.estimator.tpu_estimator import TPUEstimator
 from tpu_trainer.estimator.warm_start import WarmStartSettings
+from tpu_trainer.jobs.sidecar import evaluate_checkpoints
 from tpu_trainer.jobs.train_and_evaluate import EvalSpec, TrainSpec, train_and_evaluate
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "add_metrics",
     "checkpoints_iterator",
     "early_stopping",
+    "evaluate_checkpoints",
     "export",
     "train_and_evaluate",
 ]

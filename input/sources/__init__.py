@@ -19,8 +19,7 @@ def open_source(data_dir: str | None, dataset: str | None) -> Source:
         from tpu_trainer.input.sources import catalog  # Slow to import.
 
         return catalog.open_dataset(dataset or DEFAULT_DATASET)
-    if not tf.io.gfile.exists(data_dir):
-        raise UsageError(f"--data_dir must exist; received {data_dir!r}. Check the path.")
+    check_data_dir(data_dir)
     for place in _places(data_dir, dataset):
         for recognize in _RECOGNIZERS:
             source = recognize(place, dataset)
@@ -32,6 +31,11 @@ def open_source(data_dir: str | None, dataset: str | None) -> Source:
         f"--data_dir must hold {wanted}: train/<class>/*.jpg folders, an official CIFAR archive, "
         f"or <dataset>/train.tfrecords. None of these is in {data_dir!r}."
     )
+
+
+def check_data_dir(data_dir: str) -> None:
+    if not tf.io.gfile.exists(data_dir):
+        raise UsageError(f"--data_dir must exist; received {data_dir!r}. Check the path.")
 
 
 def _places(data_dir: str, dataset: str | None) -> list[str]:

@@ -5,13 +5,14 @@ import pathlib
 
 import tensorflow as tf
 
+from tpu_trainer.common import storage
+
 
 def entries(folder: str) -> list[str]:
     """The names in a folder, sorted. A file has none."""
     if not tf.io.gfile.isdir(folder):
         return []
-    names = (name.rstrip("/") for name in tf.io.gfile.listdir(folder))
-    return sorted(name for name in names if not name.startswith((".", "__MACOSX")))
+    return [name for name in storage.names_in(folder) if not name.startswith((".", "__MACOSX"))]
 
 
 def subfolders(folder: str) -> list[str]:
@@ -19,7 +20,7 @@ def subfolders(folder: str) -> list[str]:
 
 
 def read(path: str) -> bytes:
-    if "://" not in path:  # For a small file, GFile takes as long as decoding does.
+    if storage.is_local(path):  # For a small file, GFile takes as long as decoding does.
         return pathlib.Path(path).read_bytes()
     try:
         with tf.io.gfile.GFile(path, "rb") as file:

@@ -4,6 +4,7 @@ Each record has `image`, the raw bytes of a square RGB image with channels first
 Beside the files that we write, `dataset.json` names the classes.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -74,15 +75,16 @@ def write_description(folder: str, class_names: Sequence[str]) -> None:
 
 def _records(path: str) -> Iterator[bytes]:
     offset = 0
-    try:
+    with contextlib.suppress(tf.errors.DataLossError):
         for record in tf_internals.read_records(path):
             yield record
             offset += len(record) + 16  # A length, and a checksum each for it and the record.
-    except tf.errors.DataLossError:
+    # TensorFlow takes a file that is cut within a record's header to have ended.
+    if offset != tf.io.gfile.stat(path).length:
         raise UsageError(
-            f"{path} must be a whole, uncompressed TFRecord file; it is damaged at byte {offset}. "
-            "Copy or convert it again."
-        ) from None
+            f"{path} must be a whole, uncompressed TFRecord file; it is damaged at offset "
+            f"{offset}. Copy or convert it again."
+        )
 
 
 def _parse(name: str, record: bytes) -> tuple[Pixels, int]:

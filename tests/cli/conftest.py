@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -10,6 +11,7 @@ from tpu_trainer.cli import main, startup
 def command(monkeypatch, capsys):
     """Runs `tpu-trainer` in this process. Returns its last line, or its complaint."""
     monkeypatch.setattr(startup, "load_tensorflow", lambda device: None)  # It is loaded already.
+    monkeypatch.setattr(os, "environ", os.environ.copy())
 
     def run(*arguments, status=0):
         capsys.readouterr()

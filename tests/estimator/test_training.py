@@ -78,7 +78,7 @@ def test_model_dir_has_the_legacy_layout_and_a_saver_reads_it(tmp_path):
     names = {name for name in os.listdir(tmp_path) if not name.startswith(("events.", "."))}
     suffixes = ("index", "meta", "data-00000-of-00001")
     parts = {f"model.ckpt-{step}.{suffix}" for step in (8, 10) for suffix in suffixes}
-    assert names == {"checkpoint", "graph.pbtxt", *parts}
+    assert names == {"checkpoint", "graph.pbtxt", "finished.json", "resume", *parts}
     with tf.Graph().as_default(), tf.Session() as session:
         hidden = tf.get_variable("hidden", [4, 6])
         tf.train.Saver().restore(session, tf.train.latest_checkpoint(str(tmp_path)))

@@ -128,6 +128,14 @@ def test_a_damaged_file_is_named_and_never_misread(tmp_path, kind):
             open_source(str(tmp_path), None).training_examples()
 
 
+def test_a_file_cut_within_a_records_header_is_noticed(tmp_path):
+    path = write_legacy_records(tmp_path / "cifar-10")
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 10 + 4])
+    with pytest.raises(UsageError, match=f"damaged at offset {len(whole) // 10}"):
+        open_source(str(tmp_path), None).training_examples()
+
+
 def test_tensorflow_datasets_is_used_without_a_data_dir(tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
 

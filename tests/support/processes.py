@@ -13,8 +13,11 @@ TPU_TRAINER = [sys.executable, "-m", "tpu_trainer"]
 
 def environment(**more):
     inherited = {key: value for key, value in os.environ.items() if key != "TF_CPP_MIN_LOG_LEVEL"}
-    paths = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return inherited | {"PYTHONPATH": os.pathsep.join(paths), **more}
+    return inherited | {"PYTHONPATH": python_path(TESTS), **more}
+
+
+def python_path(first):
+    return os.pathsep.join([str(first), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 def run(command, status=0, env=None, **options):

@@ -76,7 +76,7 @@ def estimator(folder, model_fn=None, *, shards=None, loop=5, batch=16, tpu=(), c
 
 
 def saved(trained):
-    reader = tf.train.load_checkpoint(trained.latest_checkpoint())
+    reader = tf.train.NewCheckpointReader(trained.latest_checkpoint())
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 

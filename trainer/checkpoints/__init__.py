@@ -1,17 +1,19 @@
-"""Saves, checks, chooses, keeps and polls checkpoints, in TensorFlow 1's name-based format."""
+"""Saves, verifies, chooses, keeps and polls checkpoints, in TensorFlow 1's name-based format."""
 
-from tpu_trainer.checkpoints.directory import (
-    CheckpointDirectory,
+from tpu_trainer.checkpoints.choosing import (
     check_model_dir,
     checkpoints_iterator,
     global_step_of,
     latest_checkpoint,
     latest_global_step,
 )
+from tpu_trainer.checkpoints.directory import CheckpointDirectory, recover
+from tpu_trainer.checkpoints.lease import Lease
 from tpu_trainer.checkpoints.snapshot import Snapshot, check_shapes
 
 __all__ = [
     "CheckpointDirectory",
+    "Lease",
     "Snapshot",
     "check_model_dir",
     "check_shapes",
@@ -19,4 +21,5 @@ __all__ = [
     "global_step_of",
     "latest_checkpoint",
     "latest_global_step",
+    "recover",
 ]

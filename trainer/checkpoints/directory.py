@@ -1,58 +1,56 @@
-"""A folder of checkpoints, and the `checkpoint` file that lists them."""
+"""Adds checkpoints to a folder and deletes old ones, so that a crash at any point loses nothing.
 
+While a checkpoint is written or deleted, a marker file names it. The next trainer can then tell
+what a crash left behind, which it removes, from a checkpoint that was damaged, which it keeps.
+"""
+
+import contextlib
 import os
+import re
 import time
-from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
+from tpu_trainer.checkpoints import choosing, files, listing, resuming
 from tpu_trainer.checkpoints.snapshot import Snapshot
-from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common import storage
+from tpu_trainer.common.errors import TrainerError
+
+_MARKER = re.compile(r"\.(saving|deleting)-(.+)")
+# The drafts of TensorFlow's own writers, and ours.
+_LITTER = re.compile(
+    r".+-\d+\..+\.(tempstate\d+|tmp[0-9a-f]*)|.+-\d+_temp(_[0-9a-f]+)?|checkpoint\.tmp[0-9a-f]*"
+    r"|.+\.[0-9a-f]{32}\.partial"
+)
 
 
-def check_model_dir(model_dir: str) -> None:
-    """TensorFlow reads a checkpoint's path as a pattern, and would never find these again."""
-    if any(character in model_dir for character in "[*?\\" if character != os.sep):
-        raise UsageError(
-            f"model_dir may not contain [, *, ? or a backslash; received {model_dir!r}. "
-            "TensorFlow cannot read checkpoints from such a path, so choose another."
-        )
-    if os.path.isfile(model_dir):
-        raise UsageError(f"model_dir must be a folder; {model_dir!r} is a file. Choose another.")
+class CheckpointWriteError(TrainerError):
+    pass
 
 
-def latest_checkpoint(model_dir: str) -> str | None:
-    path: str | None = tf.train.latest_checkpoint(model_dir)
-    return path
+def recover(model_dir: str) -> str | None:
+    """Clears up after the last trainer, and returns the checkpoint to continue from.
 
-
-def global_step_of(checkpoint: str | None) -> int:
-    if checkpoint is None:
-        return 0
-    return int(tf.train.load_variable(checkpoint, tf.compat.v1.GraphKeys.GLOBAL_STEP))
-
-
-def latest_global_step(checkpoint_dir: str) -> int:
-    return global_step_of(latest_checkpoint(checkpoint_dir))
-
-
-def checkpoints_iterator(
-    checkpoint_dir: str | os.PathLike[str],
-    min_interval_secs: float = 0,
-    timeout: float | None = None,
-    timeout_fn: Callable[[], bool] | None = None,
-) -> Iterator[str]:
-    """Yields the newest checkpoint each time that there is a new one.
-
-    Ends after `timeout` seconds without one, unless `timeout_fn` is given and returns False.
+    Needs the folder's lease.
     """
-    yield from tf.train.checkpoints_iterator(
-        os.fspath(checkpoint_dir), min_interval_secs, timeout, timeout_fn
-    )
+    for name in storage.names_in(model_dir):
+        if marker := _MARKER.fullmatch(name):
+            _settle(model_dir, marker[1], os.path.join(model_dir, marker[2]))
+        if marker or (_LITTER.fullmatch(name) and not name.startswith(".lease")):
+            storage.remove(os.path.join(model_dir, name))
+    return choosing.repair(model_dir)
+
+
+def _settle(model_dir: str, doing: str, checkpoint: str) -> None:
+    if doing == "saving" and files.damage_of(checkpoint) is None:
+        others = [path for path in listing.listed_checkpoints(model_dir) if path != checkpoint]
+        listing.write_list(model_dir, [*filter(files.is_visible, others), checkpoint])
+    else:
+        files.delete(checkpoint)
 
 
 class CheckpointDirectory:
-    """Adds checkpoints to a folder, and deletes those that are no longer wanted."""
+    """Use it after `recover`, while holding the folder's lease."""
 
     def __init__(
         self, model_dir: str, keep_max: int | None, keep_every_hours: float | None
@@ -61,37 +59,45 @@ class CheckpointDirectory:
         self._keep_max = keep_max
         self._keep_every_secs = keep_every_hours * 3600 if keep_every_hours else float("inf")
         self._last_kept_for_good = time.time()
-        state = tf.train.get_checkpoint_state(model_dir)
-        listed = state.all_model_checkpoint_paths if state else ()
-        # A copied folder's list may still point into the original, which is not ours to prune.
-        paths = [os.path.join(model_dir, os.path.basename(path)) for path in listed]
         self._written_at = {
             path: tf.io.gfile.stat(path + ".index").mtime_nsec / 1e9
-            for path in paths
-            if tf.io.gfile.exists(path + ".index")
+            for path in listing.listed_checkpoints(model_dir)
+            # One that lies elsewhere is not ours to prune.
+            if path == os.path.join(model_dir, os.path.basename(path)) and files.is_visible(path)
         }
 
-    def save(self, snapshot: Snapshot, step: int) -> str:
+    def save(self, snapshot: Snapshot, step: int, position: resuming.Position | None) -> str:
         prefix = os.path.join(self._model_dir, f"model.ckpt-{step}")
-        snapshot.write(prefix)
-        self._written_at.pop(prefix, None)
-        self._written_at[prefix] = time.time()
-        surplus = list(self._written_at)[: -self._keep_max] if self._keep_max else []
-        expired = [path for path in surplus if not self._keep_for_good(self._written_at.pop(path))]
-        # The list changes first, so that it never names a checkpoint that is gone.
-        self._write_list()
-        for path in expired:
-            self._delete(path)
+        marker = self._marker("saving", prefix)
+        try:
+            files.delete(prefix)  # Left by a run that has since been rolled back.
+            storage.write(marker, "")
+            resuming.write(self._model_dir, step, position)
+            snapshot.write(prefix)
+            self._list_and_prune(prefix)
+            storage.remove(marker)
+        except storage.ERRORS as error:
+            with contextlib.suppress(TrainerError, *storage.ERRORS):
+                recover(self._model_dir)
+            raise CheckpointWriteError(
+                f"Could not write the checkpoint {prefix}: {storage.reason(error)}. Earlier "
+                "checkpoints are intact: make room or restore access, and run this again."
+            ) from None
         return prefix
 
-    def _write_list(self) -> None:
-        # Bare names, so that the folder can be moved.
-        names = [os.path.basename(path) for path in self._written_at]
-        state = tf.compat.v1.train.generate_checkpoint_state_proto(os.sep, names[-1], names)
-        path = os.path.join(self._model_dir, "checkpoint")
-        with tf.io.gfile.GFile(path + ".tmp", "w") as file:
-            file.write(str(state))
-        tf.io.gfile.rename(path + ".tmp", path, overwrite=True)
+    def _list_and_prune(self, newest: str) -> None:
+        self._written_at.pop(newest, None)
+        self._written_at[newest] = time.time()
+        surplus = list(self._written_at)[: -self._keep_max] if self._keep_max else []
+        expired = [path for path in surplus if not self._keep_for_good(self._written_at.pop(path))]
+        for path in expired:
+            storage.write(self._marker("deleting", path), "")
+        # The list changes first, so that it never names a checkpoint that is gone.
+        listing.write_list(self._model_dir, list(self._written_at))
+        for path in expired:
+            files.delete(path)
+            storage.remove(self._marker("deleting", path))
+        resuming.prune(self._model_dir)
 
     def _keep_for_good(self, written_at: float) -> bool:
         if written_at - self._last_kept_for_good < self._keep_every_secs:
@@ -99,9 +105,5 @@ class CheckpointDirectory:
         self._last_kept_for_good = written_at
         return True
 
-    def _delete(self, prefix: str) -> None:
-        start = os.path.basename(prefix) + "."
-        names = [name for name in tf.io.gfile.listdir(self._model_dir) if name.startswith(start)]
-        for name in sorted(names, key=lambda name: not name.endswith(".index")):
-            if name.removeprefix(start).startswith(("index", "meta", "data-")):
-                tf.io.gfile.remove(os.path.join(self._model_dir, name))
+    def _marker(self, doing: str, checkpoint: str) -> str:
+        return os.path.join(self._model_dir, f".{doing}-{os.path.basename(checkpoint)}")

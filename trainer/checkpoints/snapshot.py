@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from tpu_trainer.common import tf_internals
+from tpu_trainer.checkpoints import files
+from tpu_trainer.common import storage, tf_internals
 from tpu_trainer.common.errors import UsageError
 
 
@@ -18,20 +20,27 @@ class Snapshot:
 
     def write(self, prefix: str) -> None:
         """Writes `prefix`.meta, .data-* and, last of all, the .index that makes them visible."""
-        with tf.io.gfile.GFile(prefix + ".meta", "wb") as file:
-            file.write(self.meta_graph)
-        with tf_internals.eager(), tf.device("CPU:0"):
-            tf.raw_ops.SaveV2(
-                prefix=prefix,
-                tensor_names=list(self.names),
-                shape_and_slices=list(self.slices),
-                tensors=list(self.tensors),
-            )
+        storage.write(prefix + ".meta", self.meta_graph)
+        write_tensors(prefix, self.names, self.slices, self.tensors)
+
+
+def write_tensors(
+    prefix: str, names: Sequence[Any], slices: Sequence[Any], tensors: Sequence[Any]
+) -> None:
+    with tf_internals.eager(), tf.device("CPU:0"):
+        tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=list(names),
+            shape_and_slices=list(slices),
+            tensors=list(tensors),
+        )
+    for path in files.parts_of(prefix):
+        storage.make_durable(path)
 
 
 def check_shapes(checkpoint: str, wanted: Mapping[str, tf.TensorShape]) -> None:
     """TensorFlow would restore a variable to whatever shape was saved, without a word."""
-    saved = tf.train.load_checkpoint(checkpoint).get_variable_to_shape_map()
+    saved = tf.compat.v1.train.NewCheckpointReader(checkpoint).get_variable_to_shape_map()
     for name, shape in wanted.items():
         if name in saved and not shape.is_compatible_with(saved[name]):
             raise UsageError(

@@ -20,7 +20,7 @@ class Command:
     groups: tuple[str, ...]
 
 
-_RECIPE_GROUPS = ("Data", "Recipe", "Job", "Devices")
+_RECIPE_GROUPS = ("Data", "Recipe", "Job", "Stalls", "Devices")
 
 COMMANDS = {
     "demo": Command(
@@ -35,14 +35,14 @@ COMMANDS = {
     ),
     "train": Command("Train a recipe.", "tpu_trainer.cli.recipe_commands:train", _RECIPE_GROUPS),
     "eval": Command(
-        "Score the checkpoints in --model_dir as they appear.",
+        "Score each checkpoint in --model_dir once, until training ends.",
         "tpu_trainer.cli.recipe_commands:evaluate",
-        _RECIPE_GROUPS,
+        (*_RECIPE_GROUPS, "Sidecar"),
     ),
     "run": Command(
         "Run a legacy program: run [these flags] SCRIPT [its flags], or run -m MODULE.",
         "tpu_trainer.cli.run_command:run",
-        ("Legacy programs",),
+        ("Legacy programs", "Stalls"),
     ),
     "data convert": Command(
         "Write --data_dir as TFRecords in --output_dir.",
@@ -122,6 +122,19 @@ def _job(define: _Definer) -> None:
     define.count("eval_timeout", 24 * 60 * 60, "Seconds that eval waits for a checkpoint.", least=0)
 
 
+def _sidecar(define: _Definer) -> None:
+    define.switch("eval_once", False, "Score the newest checkpoint and exit.")
+    define.switch("eval_newest_only", False, "Pass over a checkpoint when a newer one is there.")
+    define.choice(
+        "best_metric", "loss", ["loss", "accuracy"], "Decides which checkpoint best/ keeps."
+    )
+    define.switch("export_best", False, "Keep a SavedModel of that checkpoint in export/best/.")
+
+
+def _stalls(define: _Definer) -> None:
+    define.amount("stall_timeout", "Fail when no step has ended for this many seconds.")
+
+
 def _devices(define: _Definer) -> None:
     define.switch("use_tpu", True, "Use a TPU, else all GPUs, else the CPU. False is one replica.")
     define.text("tpu", "A Cloud TPU's name or grpc:// address. With it there is no fallback.")
@@ -147,6 +160,8 @@ _DEFINITIONS = {
     "Data": _data,
     "Recipe": _recipe,
     "Job": _job,
+    "Sidecar": _sidecar,
+    "Stalls": _stalls,
     "Devices": _devices,
     "Legacy programs": _legacy,
     "Converting": _converting,

@@ -10,7 +10,9 @@ from tpu_trainer import ProgressHook, checkpoints
 from tpu_trainer.cli.progress import ProgressDisplay
 from tpu_trainer.cli.recipe_run import RecipeRun
 from tpu_trainer.common.errors import UsageError
+from tpu_trainer.input import serving
 from tpu_trainer.input.examples import Source
+from tpu_trainer.input.sources import check_data_dir
 from tpu_trainer.input.sources.sample import open_sample
 from tpu_trainer.jobs import alternating, records, sidecar
 
@@ -42,15 +44,31 @@ def train(flags: FlagValues) -> dict[str, Any]:
 def evaluate(flags: FlagValues) -> dict[str, Any]:
     if flags.model_dir is None:
         raise UsageError("eval needs --model_dir, the folder that the trainer writes to.")
+    checkpoints.check_model_dir(flags.model_dir)
+    if flags.data_dir is not None:
+        check_data_dir(flags.data_dir)
+    last_step = flags.train_steps  # Unless it is given, run.json is followed as it changes.
+    # The trainer writes run.json, which has the rest of the flags, before its first checkpoint.
+    sidecar.wait_for_a_checkpoint(flags.model_dir, None if flags.eval_once else flags.eval_timeout)
     run = RecipeRun(flags, trains=False)
     scores = sidecar.evaluate_checkpoints(
-        run.estimator, run.evaluation_input_fn(), run.train_steps, flags.eval_timeout
+        run.estimator,
+        run.evaluation_input_fn(),
+        last_step=last_step,
+        timeout_secs=flags.eval_timeout,
+        newest_only=flags.eval_newest_only,
+        once=flags.eval_once,
+        best_metric=flags.best_metric,
+        higher_is_better=flags.best_metric == "accuracy",
+        serving_input_receiver_fn=serving.pixels_receiver_fn(flags.image_size)
+        if flags.export_best
+        else None,
     )
     return {**scores, "model_dir": run.estimator.model_dir}
 
 
 @contextlib.contextmanager
 def _training(run: RecipeRun) -> Iterator[list[ProgressHook]]:
-    run.record()
-    with ProgressDisplay(run.train_steps, run.batch_sizes.train) as display:
+    with run.estimator.lease, ProgressDisplay(run.train_steps, run.batch_sizes.train) as display:
+        run.record()
         yield [display, records.MetricsLog(run.estimator.model_dir, run.batch_sizes.train)]

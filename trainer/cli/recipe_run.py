@@ -12,6 +12,7 @@ from absl.flags import FlagValues
 import tpu_trainer
 from tpu_trainer import RunConfig, TPUConfig, TPUEstimator, checkpoints, devices
 from tpu_trainer.cli import settings
+from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger
 from tpu_trainer.input import batches, decoding
@@ -33,14 +34,16 @@ class RecipeRun:
             settings.inherit(flags, earlier["flags"])
         self._recipe = settings.choose_recipe(flags)
         self._resolver = _resolver(flags)
-        self._placement = _placement(flags, self._resolver)
+        self._placement = _placement(flags, self._resolver, may_use_local_tpu=trains)
         self.batch_sizes = settings.batch_sizes(flags, self._recipe, self._placement, trains)
         self._source = source or open_source(flags.data_dir, flags.dataset)
         self._classes = list(self._source.class_names)
         if earlier is not None:
             _check_same_classes(flags.model_dir, earlier["classes"], self._classes)
         self._training_examples = self._source.training_examples() if trains else ()
-        self.train_steps = self._train_steps(trains)
+        self.train_steps = settings.train_steps(
+            flags, self._recipe, len(self._training_examples), self.batch_sizes.train
+        )
         self.estimator = self._estimator()
 
     def training_input_fn(self) -> batches.InputFn:
@@ -66,7 +69,7 @@ class RecipeRun:
             "train_batch_size": self.batch_sizes.train,
             "per_replica_batch_size": None,
         }
-        if flags["data_dir"] and "://" not in flags["data_dir"]:
+        if flags["data_dir"] and storage.is_local(flags["data_dir"]):
             flags["data_dir"] = os.path.abspath(flags["data_dir"])
         description = {
             "flags": flags,
@@ -81,12 +84,6 @@ class RecipeRun:
             },
         }
         records.write_run(self.estimator.model_dir, description)
-
-    def _train_steps(self, trains: bool) -> int:
-        flags, examples = self.flags, self._training_examples
-        if not trains and not flags.train_steps and (flags.epochs or self._recipe.epochs):
-            examples = self._source.training_examples()
-        return settings.train_steps(flags, self._recipe, len(examples), self.batch_sizes.train)
 
     def _estimator(self) -> TPUEstimator:
         flags = self.flags
@@ -125,9 +122,9 @@ def _resolver(flags: FlagValues) -> Any:
     )
 
 
-def _placement(flags: FlagValues, resolver: Any) -> devices.Placement:
+def _placement(flags: FlagValues, resolver: Any, may_use_local_tpu: bool) -> devices.Placement:
     if flags.use_tpu:
-        return devices.tpu_or_fallback(resolver, flags.num_shards)
+        return devices.tpu_or_fallback(resolver, flags.num_shards, may_use_local_tpu)
     for name in ("tpu", "num_shards"):
         if flags[name].value not in (None, "", 1):
             logger.warning("--%s has no effect with --use_tpu=false, which runs one replica.", name)

@@ -1,20 +1,11 @@
 """`run`: a legacy program in place of a recipe."""
 
-import sys
-import types
 from collections.abc import Sequence
 
 from absl.flags import FlagValues
 
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.legacy import launcher
-
-_OUR_FRAMES = (
-    "runpy",
-    "tpu_trainer.cli",
-    "tpu_trainer.legacy.launcher",
-    "tpu_trainer.legacy.installing",
-)
 
 
 def run(flags: FlagValues, program: Sequence[str]) -> int:
@@ -26,24 +17,11 @@ def run(flags: FlagValues, program: Sequence[str]) -> int:
         )
     if flags.check:
         return _check(program, tensorflow)
-    try:
-        if program[0] == "-m":
-            launcher.run_module(program[1], program[2:], tensorflow)
-        else:
-            launcher.run_script(program[0], program[1:], tensorflow)
-    except Exception as error:
-        frames = _from_the_program(error.__traceback__)
-        if frames is None and isinstance(error, UsageError):
-            raise
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return 1
+    if program[0] == "-m":
+        launcher.run_module(program[1], program[2:], tensorflow)
+    else:
+        launcher.run_script(program[0], program[1:], tensorflow)
     return 0
-
-
-def _from_the_program(frames: types.TracebackType | None) -> types.TracebackType | None:
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OUR_FRAMES):
-        frames = frames.tb_next
-    return frames
 
 
 def _check(paths: Sequence[str], tensorflow: int | None) -> int:

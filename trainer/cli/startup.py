@@ -16,6 +16,15 @@ from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger, step_logger
 
 
+def leave_accelerators_to_the_trainer() -> None:
+    """A TPU serves one process. TensorFlow would claim it, or all of a GPU's memory."""
+    os.environ["TPU_LOAD_LIBRARY"] = "0"
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.pop("TPU_NAME", None)
+    if "libtpu" in os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", ""):
+        del os.environ["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"]
+
+
 def load_tensorflow(device: str | None) -> None:
     wants_noise = "TF_CPP_MIN_LOG_LEVEL" in os.environ and os.environ["TF_CPP_MIN_LOG_LEVEL"] < "2"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -2,12 +2,12 @@
 
 import json
 import math
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UsageError
 
 _VERSION = "format_version"
@@ -15,7 +15,7 @@ _VERSION = "format_version"
 
 def read(path: str, version: int, *required: str) -> dict[str, Any] | None:
     """Returns None if there is no such file."""
-    content = _content(path)
+    content = storage.read(path)
     if content is None:
         return None
     entries = _parse(content)
@@ -31,15 +31,14 @@ def read(path: str, version: int, *required: str) -> dict[str, Any] | None:
 
 def write(path: str, version: int, entries: Mapping[str, Any]) -> None:
     """A reader sees the old file or the new one, never a part of either."""
-    draft = f"{path}.{uuid.uuid4().hex}.partial"
-    with tf.io.gfile.GFile(draft, "w") as file:
-        file.write(dumps({_VERSION: version, **entries}, indent=2) + "\n")
-    tf.io.gfile.rename(draft, path, overwrite=True)
+    storage.replace(path, dumps({_VERSION: version, **entries}, indent=2) + "\n")
 
 
 def read_lines(path: str, version: int) -> list[dict[str, Any]]:
     """Skips a line that a crash cut short."""
-    lines = [each for each in map(_parse, (_content(path) or b"").splitlines()) if each is not None]
+    lines = [
+        each for each in map(_parse, (storage.read(path) or b"").splitlines()) if each is not None
+    ]
     for line in lines:
         _check_version(path, line, version)
     return lines
@@ -68,14 +67,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _content(path: str) -> bytes | None:
-    try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            return bytes(file.read())
-    except tf.errors.NotFoundError:
-        return None
 
 
 def _ends_mid_line(path: str) -> bool:

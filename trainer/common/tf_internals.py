@@ -35,10 +35,12 @@ from tensorflow.python.tpu import device_assignment, tpu_function, training_loop
 from tensorflow.python.tpu.ops import tpu_ops
 from tensorflow.python.training import training_util
 from tensorflow.python.training.basic_session_run_hooks import NanLossDuringTrainingError
+from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 from tensorflow.python.util import lazy_loader, nest
 
 __all__ = [
     "BaseOptimizer",
+    "CheckpointState",
     "FunctionDef",
     "IndexedSlicesValue",
     "NanLossDuringTrainingError",
@@ -141,9 +143,9 @@ def call_function(name: str, inputs: Sequence[tf.Tensor], output_count: int) -> 
     return list(execute.execute(name, output_count, list(inputs), attrs, context.context()))
 
 
-def read_records(path: str) -> Iterator[bytes]:
+def read_records(path: str, compression: str = "") -> Iterator[bytes]:
     """A TFRecord file's records, without the cost of a dataset."""
-    yield from _pywrap_record_io.RecordIterator(path, "")
+    yield from _pywrap_record_io.RecordIterator(path, compression)
 
 
 # Legacy programs

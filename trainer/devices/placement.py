@@ -58,11 +58,13 @@ def best_local_device() -> Placement:
 
 
 def tpu_or_fallback(
-    named_tpu: tf.distribute.cluster_resolver.ClusterResolver | str | None, num_shards: int | None
+    named_tpu: tf.distribute.cluster_resolver.ClusterResolver | str | None,
+    num_shards: int | None,
+    may_use_local_tpu: bool = True,
 ) -> Placement:
     """The named TPU; without a name, the local TPU, else all GPUs, else the CPU."""
     with tf_internals.eager():
-        if not named_tpu and not tpu.is_attached():
+        if not named_tpu and not (may_use_local_tpu and tpu.is_attached()):
             devices = _local_devices()
             return _spread(devices, num_shards or len(devices))
         placement = Placement(tpu.connect(named_tpu or tpu.LOCAL))

@@ -5,7 +5,7 @@ See docs/architecture.md.
 
 from tpu_trainer.engine.fetching import Fetches
 from tpu_trainer.engine.loop import Loop, LoopResult
-from tpu_trainer.engine.pacing import Pacer
+from tpu_trainer.engine.position import Positions
 from tpu_trainer.engine.program.reading import needed_ops
 from tpu_trainer.engine.session import Session
 from tpu_trainer.engine.step import Step
@@ -16,7 +16,7 @@ __all__ = [
     "Fetches",
     "Loop",
     "LoopResult",
-    "Pacer",
+    "Positions",
     "Session",
     "Step",
     "Trace",

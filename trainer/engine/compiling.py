@@ -17,39 +17,56 @@ class _Progress(NamedTuple):
     repeats: tf.Tensor  # Runs since the global step last changed.
     exhausted: tf.Tensor
     stopped: tf.Tensor
+    secs: tf.Tensor
     watched: list[tf.Tensor]
 
 
 def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.ConcreteFunction:
     """Returns `loop(limits, *externals) -> (counts, watched)`.
 
-    `limits` holds the most iterations to run, the global step at which to stop, and `repeats`.
+    `limits` holds the most iterations to run, the global step at which to stop, `repeats`, and the
+    milliseconds after which to start no further step.
     `counts` holds the iterations run, the global step, `repeats`, and whether the input ended.
     They are tensors so that a loop of any length runs the same code.
     """
 
     def loop(limits: tf.Tensor, *externals: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        most, last_step, repeats = tf.unstack(limits)
+        most, last_step, repeats, milliseconds = tf.unstack(limits)
+        most_secs, started = tf.cast(milliseconds, tf.float64) / 1000, _now(placement)
         values = dict(zip((ref for ref, _ in plan.externals), externals, strict=True))
 
         def goes_on(now: _Progress) -> tf.Tensor:
-            return (now.iterations < most) & (now.global_step < last_step) & ~now.stopped
+            within_limits = (now.iterations < most) & (now.global_step < last_step)
+            return within_limits & (now.secs <= most_secs) & ~now.stopped
+
+        def iterate(now: _Progress) -> list[_Progress]:
+            after = _pull_and_step(placement, plan, dict(values), now)
+            with tf.control_dependencies([after.global_step]):
+                return [after._replace(secs=_now(placement) - started)]
 
         no = tf.constant(False)
         blanks = [_blank(each) for each in plan.watched]
-        start = _Progress(tf.constant(0, tf.int64), _read_step(plan), repeats, no, no, blanks)
+        start = _Progress(
+            tf.constant(0, tf.int64),
+            _read_step(plan),
+            repeats,
+            no,
+            no,
+            tf.zeros([], tf.float64),
+            blanks,
+        )
         scalar, unknown = tf.TensorShape([]), tf.TensorShape(None)
         (end,) = tf.while_loop(
             goes_on,
-            lambda now: [_pull_and_step(placement, plan, dict(values), now)],
+            iterate,
             [start],
-            shape_invariants=[_Progress(*[scalar] * 5, [unknown] * len(blanks))],  # type: ignore[call-arg]
+            shape_invariants=[_Progress(*[scalar] * 6, [unknown] * len(blanks))],  # type: ignore[call-arg]
             parallel_iterations=1,
         )
         counts = [end.iterations, end.global_step, end.repeats, tf.cast(end.exhausted, tf.int64)]
         return tf.stack(counts), end.watched
 
-    specs = [tf.TensorSpec([3], tf.int64), *(spec for _, spec in plan.externals)]
+    specs = [tf.TensorSpec([4], tf.int64), *(spec for _, spec in plan.externals)]
     return tf.function(loop, autograph=False).get_concrete_function(*specs)
 
 
@@ -68,12 +85,15 @@ def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progr
         }
         for source in plan.sources
     ]
-    with tf.device(placement.host):
+    with tf.device(placement.host), tf.control_dependencies([_note_waiting(plan, 1, now.secs)]):
         optionals = [
             tf.raw_ops.IteratorGetNextAsOptional(iterator=values[source.iterator], **attrs)
             for source, attrs in zip(plan.sources, types, strict=True)
         ]
         present = [tf.raw_ops.OptionalHasValue(optional=optional) for optional in optionals]
+
+    with tf.device(placement.host), tf.control_dependencies([_note_waiting(plan, 0, *present)]):
+        has_batches = tf.identity(present[0]) if len(present) == 1 else tf.reduce_all(present)
 
     def step() -> _Progress:
         for source, optional, attrs in zip(plan.sources, optionals, types, strict=True):
@@ -85,7 +105,7 @@ def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progr
     def stop() -> _Progress:
         return now._replace(exhausted=tf.constant(True), stopped=tf.constant(True))
 
-    return tf.cond(present[0] if len(present) == 1 else tf.reduce_all(present), step, stop)
+    return tf.cond(has_batches, step, stop)
 
 
 def _step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> _Progress:
@@ -111,9 +131,20 @@ def _step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> _
         global_step=global_step,
         repeats=(now.repeats + 1) * tf.cast(tf.equal(global_step, now.global_step), tf.int64),
         exhausted=now.exhausted,
+        secs=now.secs,
         stopped=now.stopped if plan.stop_if is None else tf.reshape(watched[plan.stop_if], []),
         watched=[watched[each.ref] for each in plan.watched],
     )
+
+
+def _note_waiting(plan: Plan, is_waiting: int, *after: tf.Tensor) -> tf.Operation:
+    with tf.control_dependencies(after):
+        return plan.awaits_input.primary.assign(is_waiting, read_value=False)
+
+
+def _now(placement: Placement) -> tf.Tensor:
+    with tf.device(placement.host):
+        return tf.timestamp()
 
 
 def _read_step(plan: Plan) -> tf.Tensor:

@@ -1,12 +1,16 @@
 """Runs a step many times in one call, and answers hooks' fetches about its last run."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
+from tpu_trainer.common.background import Background
 from tpu_trainer.engine.compiling import compile_loop
 from tpu_trainer.engine.fetching import Fetches, convert_feeds
 from tpu_trainer.engine.planning import Parts, Plan, frontier, make_plan
@@ -15,6 +19,7 @@ from tpu_trainer.engine.session import Session
 from tpu_trainer.engine.step import Step
 
 _NO_LIMIT = 2**62
+_FOREVER_SECS = 1e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +29,7 @@ class LoopResult:
     input_ended: bool
     reports: list[Any] | None = None  # None if no step ran.
     compiled: bool = False  # Whether this was the first run of its variant.
+    out_of_time: bool = False  # Whether nothing else ended it.
 
 
 class Loop:
@@ -33,42 +39,73 @@ class Loop:
     Otherwise fetches are computed once, by `fetched`, from what replica 0 had in the last step.
     """
 
-    def __init__(self, session: Session, step: Step) -> None:
+    def __init__(
+        self, session: Session, step: Step, wait: Callable[[Future[Any]], Any] = Future.result
+    ) -> None:
+        """Steps run on a thread of their own. `wait` returns their result, or raises."""
         self._session = session
         self._step = step
+        self._wait = wait
+        self._thread = Background("loop")
+        self._last_call: tuple[Plan, Future[Any]] | None = None
+        self.batches_taken: collections.Counter[Ref] = collections.Counter()  # By iterator.
+        self.beyond_reach: set[str] = set()
         self._parts = Parts(step)
         self._aliases = {Ref.of(tensor): alias for tensor, alias in step.aliases}
         self._variants: dict[tuple[Any, ...], tuple[Plan, Any]] = {}
-        self._repeats = 0
+        self.repeats = 0  # Runs since the global step last changed.
         # Only grows, so that hooks which fetch now and then cause one compilation, not many.
         self._ever_watched: dict[Ref, tf.Tensor] = {}
         self._last_values: dict[Ref, tf.Tensor] = {}
+
+    def close(self) -> None:
+        self._thread.close()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the last call ran to its end, leaving no step half done."""
+        call = self._last_call and self._last_call[1]
+        return not call or (call.done() and call.exception() is None)
+
+    def is_stuck_on_input(self) -> bool:
+        """Whether the last call waits for a batch, or failed to get one, between two steps."""
+        if self._last_call is None or self.is_idle:
+            return False
+        with tf_internals.eager():
+            return bool(self._last_call[0].awaits_input.primary.numpy())
 
     def run(
         self,
         iterations: int,
         *,
+        secs: float = _FOREVER_SECS,
         until_step: int | None = None,
         fetches: Fetches | None = None,
         feed_dict: Mapping[Any, Any] | None = None,
     ) -> LoopResult:
-        """Runs until `iterations` are done, the global step is reached, or the input ends."""
+        """Runs until `iterations` are done, time is up, the step is reached or the input ends."""
         with tf_internals.eager():
             feeds = convert_feeds(self._session.graph, feed_dict)
             known = len(self._variants)
             plan, function = self.compile(fetches, feeds)
+            self.beyond_reach.update(plan.beyond_reach)
             last_step = _NO_LIMIT if until_step is None else until_step
             # An error would take the count of finished steps with it, so those run one at a time.
-            at_once, done = 1 if plan.may_run_out else iterations, 0
+            at_once, done, end = 1 if plan.may_run_out else iterations, 0, time.monotonic() + secs
             while True:
-                made, global_step, ended = self._call(plan, function, feeds, at_once, last_step)
+                limits = [at_once, last_step, self.repeats, int(max(secs, 0) * 1000)]
+                made, global_step, ended = self._call(plan, function, feeds, limits)
                 done += made
-                if made < at_once or done >= iterations or self._was_told_to_stop(plan):
+                has_more = not ended and done < iterations and global_step < last_step
+                has_more = has_more and made > 0 and not self._was_told_to_stop(plan)
+                if not (has_more and plan.may_run_out and time.monotonic() < end):
                     break
             if not done:
                 return LoopResult(0, global_step, ended)
             reports = [self._last_values[Ref.of(each)].numpy() for each in self._step.reports]
-            return LoopResult(done, global_step, ended, reports, len(self._variants) > known)
+            return LoopResult(
+                done, global_step, ended, reports, len(self._variants) > known, has_more
+            )
 
     def fetched(self, fetches: Fetches) -> Any:
         """The values of the fetches that were given to the last `run` that made a step."""
@@ -105,25 +142,38 @@ class Loop:
         return self._variants[key]
 
     def _call(
-        self, plan: Plan, function: Any, feeds: dict[Ref, tf.Tensor], most: int, last_step: int
+        self, plan: Plan, function: Any, feeds: dict[Ref, tf.Tensor], limits: list[int]
     ) -> tuple[int, int, bool]:
         """Returns the steps made, the global step, and whether the input ended."""
         state = self._session.state
         externals = [feeds[r] if r in feeds else state.resource(r) for r, _ in plan.externals]
+
+        def call() -> Any:
+            with tf_internals.eager(), tf.device(state.placement.host):
+                return function(tf.constant(limits, tf.int64), *externals)
+
+        step_before = int(plan.global_step.primary.numpy())
+        self._last_call = plan, self._thread.submit(call)
         try:
-            with tf.device(state.placement.host):
-                limits = tf.constant([most, last_step, self._repeats], tf.int64)
-                counts, watched = function(limits, *externals)
-        except tf.errors.OutOfRangeError:
-            if not plan.may_run_out:
-                raise
-            return 0, int(plan.global_step.primary.numpy()), True
-        made, global_step, self._repeats, ended = counts.numpy().tolist()
+            counts, watched = self._wait(self._last_call[1])
+        except BaseException as error:
+            global_step = int(plan.global_step.primary.numpy())
+            if plan.may_run_out and isinstance(error, tf.errors.OutOfRangeError):
+                self._last_call = None
+                return 0, global_step, True
+            self._count_batches(plan, global_step - step_before)
+            raise
+        made, global_step, self.repeats, ended = counts.numpy().tolist()
+        self._count_batches(plan, made)
         if made:
             self._last_values = feeds | {
                 w.ref: v for w, v in zip(plan.watched, watched, strict=True)
             }
         return made, global_step, bool(ended)
+
+    def _count_batches(self, plan: Plan, steps: int) -> None:
+        for source in plan.sources:
+            self.batches_taken[source.iterator] += steps
 
     def _was_told_to_stop(self, plan: Plan) -> bool:
         return plan.stop_if is not None and bool(self._last_values[plan.stop_if])

@@ -9,20 +9,15 @@ from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.engine.passes import hoisting, ordering, placing, randomness, staging
 from tpu_trainer.engine.program import reading
 from tpu_trainer.engine.program.lifting import Lifted
-from tpu_trainer.engine.program.model import Program, Ref
+from tpu_trainer.engine.program.model import Program, Ref, VariableSpec
 from tpu_trainer.engine.state import State
 from tpu_trainer.engine.step import Step
 from tpu_trainer.engine.workspace import ReplicatedVariable
 
+_KEEP_THEIR_PLACE = ("QueueDequeue", "ReaderRead")
 # The ops that can signal the end of the input with an OutOfRangeError.
-_MAY_RUN_OUT = (
-    "QueueDequeue",
-    "ReaderRead",
-    "ResourceCountUpTo",
-    "IteratorGetNext",
-    "PyFunc",
-    "EagerPyFunc",
-)
+_MAY_RUN_OUT = (*_KEEP_THEIR_PLACE, "ResourceCountUpTo", "IteratorGetNext", "PyFunc", "EagerPyFunc")
+_AWAITS_INPUT = VariableSpec("<awaits input>", tf.int64, ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +59,10 @@ class Plan:
     variables: tuple[tuple[Ref, ReplicatedVariable], ...]
     externals: tuple[tuple[Ref, tf.TensorSpec], ...]  # Feeds, iterators, tables: passed per call.
     shapes: tuple[tuple[Ref, tf.TensorSpec], ...]  # Of the tensors that pass between functions.
+    # 1 while the loop waits for its sources, which is when no variable is half updated.
+    awaits_input: ReplicatedVariable
+    # Ops whose position or seeded random numbers are in their kernels, where we cannot save them.
+    beyond_reach: tuple[str, ...]
     may_run_out: bool  # Whether input that is no `Source`, such as a queue, may end mid-step.
 
 
@@ -164,6 +163,13 @@ def make_plan(
         variables=tuple((ref, state.variable(spec)) for ref, spec in variables.items()),
         externals=_specs(state.trace.graph, sorted({*resources, *fed})),
         shapes=_specs(state.trace.graph, crossing),
+        awaits_input=state.workspace.variable(_AWAITS_INPUT, on_host=True),
+        beyond_reach=tuple(
+            node.name
+            for program in programs
+            for node in program.walk()
+            if randomness.is_seeded(node) or node.op.startswith(_KEEP_THEIR_PLACE)
+        ),
         may_run_out=any(node.op.startswith(_MAY_RUN_OUT) for node in (before or model).walk()),
     )
 

@@ -29,6 +29,8 @@ class State:
         self.placement = workspace.placement
         self.initialized: set[str] = set()
         self.lock = threading.RLock()  # Queue runners use the session from threads of their own.
+        self.streams: list[VariableSpec] = []
+        self.saved_streams: Mapping[str, tf.Tensor] = {}  # Where an interrupted run left them.
         self._id = uuid.uuid4().hex
         self._resources: dict[tuple[str, str], tf.Tensor] = {}
         self._cleanup = contextlib.ExitStack()
@@ -55,8 +57,10 @@ class State:
     def start_streams(self, streams: Mapping[VariableSpec, PhiloxState]) -> None:
         """Starts each random stream once a session, however many variants of a step share it."""
         for spec, start in streams.items():
-            if spec.name not in self.initialized:
-                self.variable(spec).primary.assign(tf.constant(start, tf.int64))
+            if spec not in self.streams:
+                self.streams.append(spec)
+                value = self.saved_streams.get(spec.name, start)
+                self.variable(spec).primary.assign(tf.convert_to_tensor(value, tf.int64))
                 self.note_written([spec])
 
     def note_written(self, specs: Iterable[VariableSpec]) -> None:

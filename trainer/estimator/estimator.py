@@ -11,6 +11,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from tpu_trainer import checkpoints, devices
+from tpu_trainer.common import signals
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.common.log import logger
 from tpu_trainer.engine import Workspace
@@ -72,6 +73,8 @@ class Estimator:
             self._model.params,
             self._model.config,
         )
+        # `train` holds this. A job of several calls may hold it around them all.
+        self.lease = checkpoints.Lease(self._model_dir, "trainer")
         self._placements: dict[str, devices.Placement] = {}
         self._idle_workspaces: dict[str, Workspace] = {}
         self._event_writers: dict[str, EventWriter] = {}
@@ -102,7 +105,12 @@ class Estimator:
 
         return bound
 
+    def without_local_tpu(self) -> Self:
+        """An estimator like this one that leaves the machine's own TPU to another process."""
+        return self
+
     def latest_checkpoint(self) -> str | None:
+        """The newest checkpoint that is whole."""
         return checkpoints.latest_checkpoint(self._model_dir)
 
     def eval_dir(self, name: str | None = None) -> str:
@@ -142,11 +150,14 @@ class Estimator:
                 f"saving_listeners must be CheckpointSaverListeners; received {listeners}."
             )
         layout = self._layout(ModeKeys.TRAIN, input_fn)
-        training = Training(
-            self._model, self._model_dir, input_fn, layout, checked_hooks(hooks), listeners
-        )
-        with self._workspace(ModeKeys.TRAIN, layout.placement) as workspace:
-            training.run(workspace, self._events(self._model_dir), steps, max_steps)
+        hooks = checked_hooks(hooks)
+        with signals.catching(), self.lease:
+            checkpoint = checkpoints.recover(self._model_dir)
+            training = Training(
+                self._model, self.lease, checkpoint, input_fn, layout, hooks, listeners
+            )
+            with self._workspace(ModeKeys.TRAIN, layout.placement) as workspace:
+                training.run(workspace, self._events(self._model_dir), steps, max_steps)
         return self
 
     def evaluate(
@@ -160,7 +171,7 @@ class Estimator:
         """Scores `steps` batches, or all of them. Returns the metrics, `loss` and `global_step`."""
         steps = _step_count("steps", steps)
         layout = self._layout(ModeKeys.EVAL, input_fn)
-        checkpoint = self._checkpoint_to_use(checkpoint_path, "Evaluating")
+        checkpoint = self._checkpoint_to_use(checkpoint_path)
         with self._workspace(ModeKeys.EVAL, layout.placement) as workspace:
             results = evaluation.evaluate(
                 self._model, input_fn, layout, workspace, checked_hooks(hooks), checkpoint, steps
@@ -183,7 +194,7 @@ class Estimator:
     ) -> Iterator[Any]:
         """Yields a prediction for each example, or each batch, in the input's order."""
         layout = self._layout(ModeKeys.PREDICT, input_fn)
-        checkpoint = self._checkpoint_to_use(checkpoint_path, "Predicting")
+        checkpoint = self._checkpoint_to_use(checkpoint_path)
         with self._workspace(ModeKeys.PREDICT, layout.placement) as workspace:
             batches = prediction.predict_batches(
                 self._model,
@@ -283,11 +294,8 @@ class Estimator:
     def _events(self, folder: str) -> EventWriter:
         return self._event_writers.setdefault(folder, EventWriter(folder))
 
-    def _checkpoint_to_use(self, given: Path | None, doing: str) -> str | None:
-        checkpoint = os.fsdecode(given) if given else self.latest_checkpoint()
-        if checkpoint is None:
-            logger.warning("%s with initial weights: %s has no checkpoint.", doing, self._model_dir)
-        return checkpoint
+    def _checkpoint_to_use(self, given: Path | None) -> str | None:
+        return os.fsdecode(given) if given else self.latest_checkpoint()
 
     def _required_checkpoint(self) -> str:
         checkpoint = self.latest_checkpoint()

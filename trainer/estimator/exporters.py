@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UsageError, check_positive_integer
 from tpu_trainer.estimator.estimator import Estimator
 from tpu_trainer.estimator.graph.calling import parameter_names
@@ -152,12 +153,7 @@ class BestExporter(LatestExporter):
 
 def _exports_in(folder: str) -> list[str]:
     """Oldest first. Each is named after its time, in ten digits."""
-    folder = os.fsdecode(folder)
     names = (
-        [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
-        if tf.io.gfile.isdir(folder)
-        else []
+        name for name in storage.names_in(os.fsdecode(folder)) if len(name) == 10 and name.isdigit()
     )
-    return [
-        os.path.join(folder, name) for name in sorted(names) if len(name) == 10 and name.isdigit()
-    ]
+    return [os.path.join(os.fsdecode(folder), name) for name in names]

@@ -21,6 +21,8 @@ _POSITIVE = (
     "keep_checkpoint_every_n_hours",
     "log_step_count_steps",
     "session_creation_timeout_secs",
+    "stall_warning_secs",
+    "stall_timeout_secs",
 )
 
 
@@ -29,6 +31,9 @@ class BaseRunConfig:
 
     Checkpoints are written every 600 seconds unless `save_checkpoints_steps` or
     `save_checkpoints_secs` says otherwise. Setting both to None writes none at all.
+
+    When no step ends for `stall_warning_secs`, a warning says what it waits for; after
+    `stall_timeout_secs`, by default `$TPU_TRAINER_STALL_TIMEOUT` or never, that is an error.
 
     `session_config`, `device_fn`, `protocol`, the timeouts and `eval_distribute` are accepted and
     have no effect: they tuned a `Session` and its placement, not what it computed.
@@ -64,6 +69,9 @@ class BaseRunConfig:
         experimental_max_worker_delay_secs: int | None = None,
         session_creation_timeout_secs: float = 7200,
         checkpoint_save_graph_def: bool = True,
+        *,
+        stall_warning_secs: float | None = 60,
+        stall_timeout_secs: float | None = None,
     ) -> None:
         if save_checkpoints_steps is _UNSET and save_checkpoints_secs is _UNSET:
             save_checkpoints_secs = 600
@@ -88,6 +96,10 @@ class BaseRunConfig:
         self.experimental_max_worker_delay_secs = experimental_max_worker_delay_secs
         self.session_creation_timeout_secs = session_creation_timeout_secs
         self.checkpoint_save_graph_def = checkpoint_save_graph_def
+        self.stall_warning_secs = stall_warning_secs
+        self.stall_timeout_secs = (
+            _timeout_in_environment() if stall_timeout_secs is None else stall_timeout_secs
+        )
         self._validate()
 
     @property
@@ -159,3 +171,13 @@ class RunConfig(BaseRunConfig):
         self.cluster = cluster
         self.master = master or ""
         self.evaluation_master = self.master if evaluation_master is None else evaluation_master
+
+
+def _timeout_in_environment() -> float | None:
+    text = os.environ.get("TPU_TRAINER_STALL_TIMEOUT")
+    try:
+        return float(text) if text else None
+    except ValueError:
+        raise UsageError(
+            f"TPU_TRAINER_STALL_TIMEOUT must be a number of seconds; received {text!r}."
+        ) from None

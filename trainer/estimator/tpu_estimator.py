@@ -1,9 +1,10 @@
 """`TPUEstimator`: an estimator that decides the batch sizes and the replicas."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from tpu_trainer import devices
 from tpu_trainer.common.errors import UnsupportedError, UsageError, check_positive_integer
@@ -90,6 +91,12 @@ class TPUEstimator(Estimator):
         self._use_tpu = use_tpu
         self._eval_on_tpu = eval_on_tpu
         self._batch_axis = batch_axis
+        self._may_use_local_tpu = True
+
+    def without_local_tpu(self) -> Self:
+        other = copy.copy(self)
+        vars(other).update(_may_use_local_tpu=False, _placements={}, _idle_workspaces={})
+        return other
 
     def _layout(self, mode: str, input_fn: InputFn) -> Layout:
         _require_params("input_fn", input_fn)
@@ -114,7 +121,10 @@ class TPUEstimator(Estimator):
             raise UsageError(f"With use_tpu=True, {argument} must be set; received None.")
         address = config.evaluation_master if mode == ModeKeys.EVAL else config.master
         find = functools.partial(
-            _find_devices, config.cluster or address, config.tpu_config.num_shards
+            _find_devices,
+            config.cluster or address,
+            config.tpu_config.num_shards,
+            self._may_use_local_tpu,
         )
         placement = self._placement(f"tpu {address}", find)
         replicas, feeding = placement.replicas, _feeding(config.tpu_config, mode)
@@ -152,9 +162,11 @@ def _feeding(config: TPUConfig, mode: str) -> Feeding:
     return Feeding.BROADCAST if kind == InputPipelineConfig.BROADCAST else Feeding.SPLIT
 
 
-def _find_devices(named_tpu: Any, num_shards: int | None) -> devices.Placement:
-    placement = devices.tpu_or_fallback(named_tpu, num_shards)
-    if placement.is_tpu:
+def _find_devices(
+    named_tpu: Any, num_shards: int | None, may_use_local_tpu: bool
+) -> devices.Placement:
+    placement = devices.tpu_or_fallback(named_tpu, num_shards, may_use_local_tpu)
+    if placement.is_tpu or not may_use_local_tpu:
         logger.info("Running %s.", placement.describe())
     else:
         logger.warning("No TPU found: running %s.", placement.describe())

@@ -25,7 +25,7 @@ def train_and_eval(
         target = min(step - step % steps_per_eval + steps_per_eval, train_steps)
         estimator.train(train_input_fn, hooks, max_steps=target)
         scores = estimator.evaluate(eval_input_fn)
-        results.add(scores)
         step = int(scores["global_step"])
+        results.add(scores, step)
         if step >= train_steps or step < target:
             return scores

@@ -1,5 +1,6 @@
 """The files that a job adds to `model_dir`. docs/files.md describes them."""
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_trainer.common import json_files
+from tpu_trainer.common import json_files, storage
 from tpu_trainer.estimator.running.hooks import Progress, ProgressHook
 
 FORMAT_VERSION = 1
@@ -15,6 +16,11 @@ FORMAT_VERSION = 1
 
 def read_run(model_dir: str) -> dict[str, Any] | None:
     return json_files.read(os.path.join(model_dir, "run.json"), FORMAT_VERSION, "flags", "classes")
+
+
+def planned_steps(model_dir: str) -> int | None:
+    run = read_run(model_dir)
+    return run["flags"].get("train_steps") if run else None
 
 
 def write_run(model_dir: str, description: Mapping[str, Any]) -> None:
@@ -36,7 +42,8 @@ class MetricsLog(ProgressHook):
             "examples_per_sec": round(progress.steps * self._batch_size / progress.secs, 1),
             "time": round(time.time(), 3),
         }
-        json_files.append_line(self._path, FORMAT_VERSION, line)
+        with contextlib.suppress(*storage.ERRORS):  # If the disk is full, a checkpoint will say so.
+            json_files.append_line(self._path, FORMAT_VERSION, line)
 
 
 class Results:
@@ -54,7 +61,7 @@ class Results:
             if "global_step" in line
         }
 
-    def add(self, scores: Mapping[str, Any]) -> None:
-        if int(scores["global_step"]) not in self.by_step():
+    def add(self, scores: Mapping[str, Any], step: int) -> None:
+        if step not in self.by_step():
             tf.io.gfile.makedirs(self._eval_dir)
-            json_files.append_line(self._path, FORMAT_VERSION, scores)
+            json_files.append_line(self._path, FORMAT_VERSION, {**scores, "global_step": step})

@@ -1,35 +1,179 @@
 """Scores the checkpoints that another process writes."""
 
+import os
+import time
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tpu_trainer import checkpoints
-from tpu_trainer.common.errors import UsageError
+from tpu_trainer.checkpoints import Lease, files, finishing
+from tpu_trainer.common import json_files, storage
+from tpu_trainer.common.errors import TrainerError, UsageError
 from tpu_trainer.common.log import logger
 from tpu_trainer.estimator.estimator import Estimator, InputFn
-from tpu_trainer.jobs.records import Results
+from tpu_trainer.jobs import records
+from tpu_trainer.jobs.best import BestCheckpoint
+
+_POLL_SECS = 1.0
+_EXPORT_FORMAT_VERSION = 1
 
 
 def evaluate_checkpoints(
-    estimator: Estimator, input_fn: InputFn, last_step: int, timeout_secs: float
+    estimator: Estimator,
+    input_fn: InputFn,
+    *,
+    steps: int | None = None,
+    name: str | None = None,
+    last_step: int | None = None,
+    timeout_secs: float = 24 * 60 * 60,
+    newest_only: bool = False,
+    once: bool = False,
+    best_metric: str = "loss",
+    higher_is_better: bool = False,
+    serving_input_receiver_fn: Callable[[], Any] | None = None,
 ) -> dict[str, Any]:
-    """Returns the last scores, once `last_step` is scored or no checkpoint comes in time."""
-    results, scores = Results(estimator.eval_dir()), None
-    for checkpoint in checkpoints.checkpoints_iterator(estimator.model_dir, timeout=timeout_secs):
+    """Scores each checkpoint once, in order, until training has finished.
+
+    Scores go to TensorBoard and `results.jsonl`, and the best checkpoint is kept in `best/`. It
+    uses a TPU only if the estimator's config names one.
+
+    Args:
+        steps, name: As for `evaluate`.
+        last_step: Where training will end. By default `run.json` or the trainer says.
+        timeout_secs: How long to wait for a checkpoint. If none ever came, that is an error.
+        newest_only: Passes over checkpoints when a newer one is there.
+        once: Scores the newest checkpoint, and waits for nothing.
+        serving_input_receiver_fn: If given, the best checkpoint is exported to `export/best/`.
+
+    Returns:
+        The scores of the newest checkpoint that was scored.
+    """
+    estimator, model_dir = estimator.without_local_tpu(), estimator.model_dir
+    wait_for_a_checkpoint(model_dir, None if once else timeout_secs)
+    best_name = f"best_{name}" if name else "best"
+    best = BestCheckpoint(os.path.join(model_dir, best_name), best_metric, higher_is_better)
+    scorer = _Scorer(estimator, input_fn, steps, name, best)
+    with Lease(estimator.eval_dir(name), "evaluator"):
+        waiting_since = time.monotonic()
+        while True:
+            # Asked first, so that the last checkpoint is there by the time that we look.
+            planned = last_step or records.planned_steps(model_dir)
+            final_step = finishing.final_step(model_dir, planned)
+            has_scored = scorer.score_next(newest_only or once)
+            if serving_input_receiver_fn:
+                _export(
+                    estimator,
+                    best,
+                    os.path.join(model_dir, "export", best_name),
+                    serving_input_receiver_fn,
+                )
+            if has_scored and not once:
+                waiting_since = time.monotonic()
+            elif once or (final_step is not None and scorer.has_seen(final_step)):
+                break
+            elif time.monotonic() - waiting_since >= timeout_secs:
+                logger.warning(
+                    "No new checkpoint has come to %s in %d s. Stopping.", model_dir, timeout_secs
+                )
+                break
+            else:
+                time.sleep(_POLL_SECS)
+    scored = scorer.results.by_step()
+    if not scored:
+        raise TrainerError(f"No checkpoint in {model_dir} could be scored: every one is damaged.")
+    return scored[max(scored)]
+
+
+def wait_for_a_checkpoint(model_dir: str, timeout_secs: float | None) -> None:
+    """None means that one must be there already."""
+    deadline = time.monotonic() + (timeout_secs or 0)
+    while not any(map(files.is_visible, files.numbered_in(model_dir))):
+        if timeout_secs is None:
+            raise UsageError(
+                f"There must be a checkpoint to evaluate; {model_dir} has none. Train first."
+            )
+        if time.monotonic() >= deadline:
+            raise TrainerError(
+                f"No checkpoint appeared in {model_dir} within {timeout_secs} s. Check the folder, "
+                "or raise the timeout."
+            )
+        time.sleep(min(_POLL_SECS, timeout_secs))
+
+
+class _Scorer:
+    def __init__(
+        self,
+        estimator: Estimator,
+        input_fn: InputFn,
+        steps: int | None,
+        name: str | None,
+        best: BestCheckpoint,
+    ) -> None:
+        self._estimator = estimator
+        self._input_fn, self._steps, self._name = input_fn, steps, name
+        self._best = best
+        self.results = records.Results(estimator.eval_dir(name))
+        self._damaged: set[int] = set()
+
+    def has_seen(self, step: int) -> bool:
+        return max([*self.results.by_step(), *self._damaged], default=-1) >= step
+
+    def score_next(self, newest_only: bool) -> bool:
+        """Returns whether there was a checkpoint to score."""
+        scored = self.results.by_step()
+        checkpoints = files.numbered_in(self._estimator.model_dir)
+        for checkpoint in reversed(checkpoints) if newest_only else checkpoints:
+            step = files.step_in_name(checkpoint)
+            assert step is not None
+            if step in scored:
+                if newest_only:
+                    break
+            elif files.is_visible(checkpoint) and self._try(checkpoint, step, scored):
+                return True
+        return False
+
+    def _try(self, checkpoint: str, step: int, scored: dict[int, Any]) -> bool:
         try:
-            scores = estimator.evaluate(input_fn, checkpoint_path=checkpoint)
+            damage = files.damage_of(checkpoint)
+            if damage is None:
+                staged = self._best.stage(checkpoint)
+                damage = files.damage_of(staged)
+            if damage is None:
+                scores = self._estimator.evaluate(
+                    self._input_fn, self._steps, None, staged, self._name
+                )
+                self._best.offer(staged, scores, scored.values())
+                self.results.add({**scores, "checkpoint": os.path.basename(checkpoint)}, step)
+                return True
         except tf.errors.NotFoundError:
-            if tf.io.gfile.exists(checkpoint + ".index"):
+            if files.is_visible(checkpoint):
                 raise
+        finally:
+            self._best.discard_the_rest()
+        if not files.is_visible(checkpoint):
             logger.warning("Skipping %s, which the trainer has deleted.", checkpoint)
-            continue
-        results.add(scores)
-        if scores["global_step"] >= last_step:
-            break
-    if scores is None:
-        raise UsageError(
-            f"No checkpoint appeared in {estimator.model_dir} within {timeout_secs} s. "
-            "Check --model_dir, or raise --eval_timeout."
-        )
-    return scores
+        elif step not in self._damaged:
+            self._damaged.add(step)
+            logger.warning("Skipping %s until it is whole (%s).", checkpoint, damage)
+        return False
+
+
+def _export(
+    estimator: Estimator, best: BestCheckpoint, folder: str, receiver_fn: Callable[[], Any]
+) -> None:
+    """Keeps one export, of the best checkpoint. `exported.json` says which that was."""
+    note_path, checkpoint = os.path.join(folder, "exported.json"), best.path
+    note = json_files.read(note_path, _EXPORT_FORMAT_VERSION, "checkpoint", "export")
+    if checkpoint is None or (note and note["checkpoint"] == os.path.basename(checkpoint)):
+        return
+    path = estimator.export_saved_model(folder, receiver_fn, checkpoint_path=checkpoint)
+    newest = os.path.basename(os.fsdecode(path))
+    json_files.write(
+        note_path,
+        _EXPORT_FORMAT_VERSION,
+        {"checkpoint": os.path.basename(checkpoint), "export": newest},
+    )
+    for older in storage.names_in(folder):
+        if older.removeprefix("temp-").isdigit() and older != newest:
+            storage.remove(os.path.join(folder, older))

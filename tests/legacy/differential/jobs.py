@@ -11,7 +11,7 @@ from parts import PREDICT, X, Y, build, classifier, fixed, forever, mlp, once, t
 train_input, eval_input = (lambda: forever({"batch_size": 8})), (lambda: once({"batch_size": 25}))
 raw_receiver = lambda: tf.estimator.export.build_raw_serving_input_receiver_fn(
     {"x": tf.zeros([1, 4], name="x")}
-)()  # noqa: E731
+)()
 
 
 def plain(folder, net=mlp, every=3, **options):

@@ -209,10 +209,33 @@ def case_hparams(folder):
             return "refused"
         return hparams.to_json(sort_keys=True)
 
-    texts = """i=2.0;i=1e3;f=2;b=1;b=false;b=FALSE;s=;s=a b;s = a ,i=2;numbers=[3];numbers=3;i=[1];words=[a, b c]
-        ;words=[];numbers=[1 2];i=1,i=2;z=1;i=2,;s=a=b;numbers=[1,2],i=3;numbers=[1,2]i=3;; i=2;i=;numbers[0]=4""".replace(
-        "\n        ", ""
-    ).split(";")
+    texts = [
+        "i=2.0",
+        "i=1e3",
+        "f=2",
+        "b=1",
+        "b=false",
+        "b=FALSE",
+        "s=",
+        "s=a b",
+        "s = a ,i=2",
+        "numbers=[3]",
+        "numbers=3",
+        "i=[1]",
+        "words=[a, b c]",
+        "words=[]",
+        "numbers=[1 2]",
+        "i=1,i=2",
+        "z=1",
+        "i=2,",
+        "s=a=b",
+        "numbers=[1,2],i=3",
+        "numbers=[1,2]i=3",
+        "",
+        " i=2",
+        "i=",
+        "numbers[0]=4",
+    ]
     values = [
         ("i", 2.0),
         ("i", True),

@@ -1,42 +1,48 @@
-"""Decides when training saves, and tells the listeners."""
+"""Decides when training saves, has it written in the background, and tells the listeners."""
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import TypeAlias
 
 import tensorflow as tf
 
-from tpu_trainer.checkpoints import CheckpointDirectory
+from tpu_trainer.checkpoints import CheckpointDirectory, resuming
+from tpu_trainer.common.background import Background
 from tpu_trainer.common.log import logger
-from tpu_trainer.engine import Session
 from tpu_trainer.estimator.run_config import BaseRunConfig
-from tpu_trainer.estimator.running.savers import GraphSaver
+from tpu_trainer.estimator.running.runner import Runner
 
 Listener: TypeAlias = tf.compat.v1.train.CheckpointSaverListener
 
 
 class Checkpointer:
-    """Saves when training starts, at the config's interval, and when it ends."""
+    """Saves when training starts, at the config's interval, and when it ends.
+
+    `prepare` is called before each save. It may refuse by raising, and returns the position.
+    """
 
     def __init__(
         self,
-        model_dir: str,
         config: BaseRunConfig,
-        session: Session,
-        saver: GraphSaver,
+        runner: Runner,
         listeners: Sequence[Listener],
+        prepare: Callable[[int], resuming.Position | None],
     ) -> None:
-        self._model_dir = model_dir
+        assert config.model_dir is not None
+        self._model_dir = config.model_dir
         self._every_steps = config.save_checkpoints_steps
         self._every_secs = config.save_checkpoints_secs
-        self._session = session
-        self._saver = saver
+        self._runner = runner
         self._listeners = listeners
-        policy = saver.saver.saver_def
+        self._prepare = prepare
+        policy = runner.saver.saver.saver_def
         self._directory = CheckpointDirectory(
-            model_dir, policy.max_to_keep, policy.keep_checkpoint_every_n_hours
+            self._model_dir, policy.max_to_keep, policy.keep_checkpoint_every_n_hours
         )
+        self._writer = Background("checkpoint writer")
+        self._writing: Future[None] | None = None
         self._last_step = 0
         self._last_time = time.monotonic()
         self.stop_requested = False
@@ -45,33 +51,72 @@ class Checkpointer:
     def next_step(self) -> int | None:
         return self._last_step + self._every_steps if self._every_steps else None
 
+    def needs_attention(self) -> bool:
+        """Whether it is time to save, or a write has failed."""
+        has_failed = (
+            self._writing is not None and self._writing.done() and self._writing.exception()
+        )
+        return bool(has_failed or self._is_time())
+
     def start(self, step: int, *, restored: bool) -> None:
         self._save(step, write=not restored)
         self.stop_requested = False  # A listener cannot stop what has not begun.
 
     def after_round(self, step: int) -> None:
-        is_time = self._every_secs and time.monotonic() - self._last_time >= self._every_secs
-        is_step = self.next_step is not None and step >= self.next_step
-        if (is_time or is_step) and step != self._last_step:
+        if self._writing is not None and self._writing.done():
+            self.wait()
+        if self._is_time() or (self.next_step is not None and step >= self.next_step):
+            self.save_if_new(step)
+
+    def save_if_new(self, step: int) -> None:
+        if step != self._last_step:
             self._save(step)
 
     def finish(self, step: int) -> None:
-        if step != self._last_step:
-            self._save(step)
+        self.save_if_new(step)
+        self.wait()
         for listener in self._listeners:
-            listener.end(self._session, step)
+            listener.end(self._runner.session, step)
+
+    def wait(self) -> None:
+        """Returns once the last checkpoint is on disk, or raises what kept it from there."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            self._runner.patience.wait(
+                writing, lambda: f"a checkpoint to be written to {self._model_dir}"
+            )
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._writer.close()
+
+    def _is_time(self) -> bool:
+        return bool(self._every_secs and time.monotonic() - self._last_time >= self._every_secs)
 
     def _save(self, step: int, write: bool = True) -> None:
-        self._last_step, self._last_time = step, time.monotonic()
+        session = self._runner.session
+        self.wait()
         for listener in self._listeners:
-            listener.before_save(self._session, step)
+            listener.before_save(session, step)
         if write:
-            if self._saver.is_standard:
-                path = self._directory.save(self._saver.snapshot(), step)
-            else:
-                path = self._saver.saver.save(
-                    self._session, os.path.join(self._model_dir, "model.ckpt"), step
-                )
-            logger.info("Saved %s", path)
+            self._write(step, self._prepare(step))
+        self._last_step, self._last_time = step, time.monotonic()
+        if self._listeners or self._runner.hooks.may_read_checkpoints:
+            self.wait()
         for listener in self._listeners:
-            self.stop_requested |= bool(listener.after_save(self._session, step))
+            self.stop_requested |= bool(listener.after_save(session, step))
+
+    def _write(self, step: int, position: resuming.Position | None) -> None:
+        saver = self._runner.saver
+        if not saver.is_standard:
+            resuming.write(self._model_dir, step, position)
+            prefix = os.path.join(self._model_dir, "model.ckpt")
+            logger.info("Saved %s", saver.saver.save(self._runner.session, prefix, step))
+            return
+        # The next step copies a variable before it writes one that a snapshot still holds.
+        snapshot = saver.snapshot()
+        self._writing = self._writer.submit(
+            lambda: logger.info("Saved %s", self._directory.save(snapshot, step, position))
+        )

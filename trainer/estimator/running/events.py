@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import tensorflow as tf
 import tensorflow.compat.v1 as v1
 from google.protobuf.message import DecodeError
 
-from tpu_trainer.common import tf_internals
+from tpu_trainer.common import storage, tf_internals
+from tpu_trainer.common.log import logger
 
 
 def read_scalars(pattern: str) -> dict[int, dict[str, float]]:
@@ -32,6 +33,7 @@ class EventWriter:
         self._folder = folder
         self._writer: tf.summary.SummaryWriter | None = None
         self._has_graph = False
+        self._has_failed = False
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         """Writes numbers, arrays and serialized summaries, each under its key."""
@@ -49,7 +51,7 @@ class EventWriter:
         self.write_serialized(step, summary.SerializeToString())
 
     def write_serialized(self, step: int, summary: bytes) -> None:
-        with tf_internals.eager(), self._open().as_default(), tf.summary.record_if(True):
+        with self._writing():
             tf.summary.experimental.write_raw_pb(summary, step)
             tf.summary.flush()
 
@@ -59,10 +61,24 @@ class EventWriter:
             return
         self._has_graph = True
         graph_def = graph.as_graph_def()
-        with tf_internals.eager(), self._open().as_default(), tf.summary.record_if(True):
+        with self._writing():
             tf.summary.graph(graph_def)
-        with tf.io.gfile.GFile(os.path.join(self._folder, "graph.pbtxt"), "w") as file:
-            file.write(str(graph_def))
+            storage.replace(os.path.join(self._folder, "graph.pbtxt"), str(graph_def))
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Lost summaries are no reason to stop training."""
+        with tf_internals.eager():
+            writer = self._open()
+            try:
+                with writer.as_default(), tf.summary.record_if(True):
+                    yield
+            except storage.ERRORS as error:
+                if not self._has_failed:
+                    logger.warning(
+                        "Could not write summaries to %s: %s", self._folder, storage.reason(error)
+                    )
+                self._has_failed = True
 
     def _open(self) -> tf.summary.SummaryWriter:
         # Programs delete model_dir to start again with the same estimator.

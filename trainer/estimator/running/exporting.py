@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
-from tpu_trainer.common import tf_internals
+from tpu_trainer.common import storage, tf_internals
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger
 from tpu_trainer.engine import Session, Trace, Workspace
@@ -68,6 +68,21 @@ def export_saved_model(
         destination = os.path.join(draft, "assets.extra", name)
         tf.io.gfile.makedirs(os.path.dirname(destination))
         tf.io.gfile.copy(source, destination)
-    tf.io.gfile.rename(draft, folder)
+    _publish(draft, os.fsdecode(folder))
     logger.info("Exported %s to %s", checkpoint, os.fsdecode(folder))
     return folder
+
+
+def _publish(draft: str, folder: str) -> None:
+    if storage.is_local(folder):
+        tf.io.gfile.rename(draft, folder)
+        return
+    # Cloud Storage moves a file at a time. A folder is a SavedModel once it has its graph.
+    paths = [
+        os.path.join(parent, name) for parent, _, names in tf.io.gfile.walk(draft) for name in names
+    ]
+    for path in sorted(paths, key=lambda path: os.path.basename(path).startswith("saved_model.pb")):
+        destination = folder + path.removeprefix(draft)
+        tf.io.gfile.makedirs(os.path.dirname(destination))
+        tf.io.gfile.copy(path, destination)
+    storage.remove(draft)

@@ -24,10 +24,10 @@ class Progress:
 
 
 class ProgressHook(Hook):
-    """Hears how training goes, every second or so, without shortening its loops."""
+    """Hears how training goes, every few seconds, without shortening its loops."""
 
     def after_steps(self, progress: Progress) -> None:
-        """Called after each stretch of steps; on a TPU, after each loop."""
+        """Called after each stretch of steps."""
 
 
 @dataclasses.dataclass
@@ -51,6 +51,12 @@ class Hooks:
     @property
     def watch_runs(self) -> bool:
         return bool(self._watchers)
+
+    @property
+    def may_read_checkpoints(self) -> bool:
+        """A program's own hook may expect a step's checkpoint to be there when it is called."""
+        modules = (type(hook).__module__ for hook in self._watchers)
+        return not all(module.startswith(("tensorflow.", "tpu_trainer.")) for module in modules)
 
     def begin(self) -> None:
         for hook in self._hooks:

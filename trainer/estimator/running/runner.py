@@ -2,21 +2,27 @@
 
 import contextlib
 import dataclasses
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 
-from tpu_trainer.engine import Fetches, Loop, LoopResult, Pacer, Session, Workspace
+from tpu_trainer.common import signals
+from tpu_trainer.engine import Fetches, Loop, LoopResult, Session, Workspace, failures
 from tpu_trainer.estimator.graph.building import ModelGraph
 from tpu_trainer.estimator.running.hooks import Hooks
+from tpu_trainer.estimator.running.patience import Patience
 from tpu_trainer.estimator.running.startup import Startup
 from tpu_trainer.estimator.specs import Hook
 
-# Off a TPU, a long loop is run in calls of about this length, to show progress between them.
+# A long loop is run in calls of about this length, to show progress and see signals between them.
 _CALL_SECS = 2.0
+_TPU_CALL_SECS = 8.0
 _OWN_FETCH = -1  # No hook has this number.
 
 
@@ -40,45 +46,43 @@ class Runner:
         self.hooks = Hooks(hooks)
         self.hooks.begin()
         self._startup.finalize()
+        self.patience = Patience(graph.model.config)
         self._coordinator = tf.train.Coordinator()
-        self._pacer = Pacer()
         self._stop_requested = False
+        self._has_stepped = False
         self.input_ended = False
 
     @contextlib.contextmanager
     def running(self, workspace: Workspace) -> Iterator[None]:
         """Starts the session and the hooks. Hooks see the end only if nothing went wrong."""
-        with Session(self._graph.trace, workspace) as self.session:
+        with contextlib.ExitStack() as cleanup:
+            self.session = cleanup.enter_context(Session(self._graph.trace, workspace))
+            self.loop = Loop(self.session, self._graph.step, self._wait_for_steps)
+            cleanup.callback(self.loop.close)
+            # Joining raises whatever a queue runner's thread raised.
+            cleanup.callback(self._coordinator.join, ignore_live_threads=True)
+            cleanup.callback(self._coordinator.request_stop)
             with self._as_default():
                 self.saver = self._startup.run(self.session)
                 self.session.run(self._graph.feed.initializers)
-            self._loop = Loop(self.session, self._graph.step)
-            try:
-                with self._as_default():
-                    for queue_runner in tf.compat.v1.get_collection(
-                        tf.compat.v1.GraphKeys.QUEUE_RUNNERS
-                    ):
-                        queue_runner.create_threads(
-                            self.session, self._coordinator, daemon=True, start=True
-                        )
-                    self.hooks.after_create_session(self.session, self._coordinator)
-                yield
-                with self._as_default():
-                    self.hooks.end(self.session)
-            finally:
-                self._coordinator.request_stop()
-                self._coordinator.join(ignore_live_threads=True)  # Raises what a thread raised.
+                for each in v1.get_collection(v1.GraphKeys.QUEUE_RUNNERS):
+                    each.create_threads(self.session, self._coordinator, daemon=True, start=True)
+                self.hooks.after_create_session(self.session, self._coordinator)
+            yield
+            with self._as_default():
+                self.hooks.end(self.session)
 
     @property
     def should_stop(self) -> bool:
+        signals.raise_if_pending()
         return self._stop_requested or self.input_ended or self._coordinator.should_stop()
 
     def round_length(self) -> int:
         """The most iterations that may run before the hooks are called again."""
         length = self._graph.layout.loop_length
         if length is not None:
-            return length.iterations or self._pacer.iterations_in(length.secs or 0)
-        return 1 if self.hooks.watch_runs else self._pacer.iterations_in(_CALL_SECS)
+            return length.iterations or sys.maxsize
+        return 1 if self.hooks.watch_runs else sys.maxsize
 
     def run_round(
         self,
@@ -87,44 +91,69 @@ class Runner:
         most: int = sys.maxsize,
         until_step: int | None = None,
         fetch: Any = None,
-        after_call: Callable[[LoopResult, float], None] | None = None,
+        after_call: Callable[[LoopResult, float], bool] | None = None,
         before_hooks: Callable[[int], None] | None = None,
     ) -> Round:
-        """Runs one round, or less of it to stay within `most` iterations and `until_step`."""
+        """Runs one round, or less of it to stay within `most` iterations and `until_step`.
+
+        A signal ends it early, and so does `after_call` by returning True.
+        """
+        layout = self._graph.layout
+        call_secs = _TPU_CALL_SECS if layout.placement.is_tpu else _CALL_SECS
         with self._as_default():
             request = self.hooks.before_run(self.session, original_fetches)
             wanted = request.fetches | ({} if fetch is None else {_OWN_FETCH: fetch})
             fetches = Fetches(self.session.graph, wanted) if wanted else None
 
             length, done, reports = min(most, self.round_length()), 0, None
-            on_tpu = self._graph.layout.placement.is_tpu
-            while True:
-                count = min(
-                    length - done, length if on_tpu else self._pacer.iterations_in(_CALL_SECS)
-                )
+            end = time.perf_counter() + (
+                (layout.loop_length and layout.loop_length.secs) or math.inf
+            )
+            goes_on = True
+            while goes_on:
                 start = time.perf_counter()
-                result = self._loop.run(
-                    count, until_step=until_step, fetches=fetches, feed_dict=request.feeds
+                result = self._run_loop(
+                    length - done, min(call_secs, end - start), until_step, fetches, request.feeds
                 )
-                secs = time.perf_counter() - start
-                self._pacer.record(result.iterations, secs)
                 done += result.iterations
+                goes_on = (
+                    result.out_of_time
+                    and time.perf_counter() < end
+                    and signals.secs_pending() is None
+                )
                 if result.iterations:
-                    reports = result.reports
-                    if after_call:
-                        after_call(result, secs)
-                reached = until_step is not None and result.global_step >= until_step
-                if done == length or reached or result.iterations < count:
-                    break
+                    reports, self._has_stepped = result.reports, True
+                    if after_call and after_call(result, time.perf_counter() - start):
+                        break
 
             self.input_ended = result.input_ended
-            values = self._loop.fetched(fetches) if done and fetches else {}
+            values = self.loop.fetched(fetches) if done and fetches else {}
             if done:
                 if before_hooks:
                     before_hooks(result.global_step)
                 self.hooks.after_run(request, values)
             self._stop_requested |= request.context.stop_requested
             return Round(done, result.global_step, reports, values.get(_OWN_FETCH))
+
+    def _run_loop(
+        self, count: int, secs: float, until_step: int | None, fetches: Fetches | None, feeds: Any
+    ) -> LoopResult:
+        try:
+            return self.loop.run(
+                count, secs=secs, until_step=until_step, fetches=fetches, feed_dict=feeds
+            )
+        except tf.errors.OpError as error:
+            raise failures.explained(error, self.session.graph) from None
+
+    def _wait_for_steps(self, call: Future[Any]) -> Any:
+        return self.patience.wait(call, self._describe_wait, self.loop.is_stuck_on_input)
+
+    def _describe_wait(self) -> str:
+        if self.loop.is_stuck_on_input():
+            return "input_fn to give the next batch"
+        devices = self._graph.layout.placement.describe()
+        step = "a step" if self._has_stepped else "the first step, which includes compiling,"
+        return f"{step} to finish ({devices})"
 
     def _as_default(self) -> Any:
         # Hooks look their tensors up in the default graph.

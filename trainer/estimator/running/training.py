@@ -1,18 +1,20 @@
 """`train`."""
 
+import contextlib
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
 from tpu_trainer import checkpoints
-from tpu_trainer.common import tf_internals
-from tpu_trainer.common.errors import TrainerError, UsageError
+from tpu_trainer.checkpoints import finishing, resuming
+from tpu_trainer.common import signals, tf_internals
+from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger
-from tpu_trainer.engine import LoopResult, Trace, Workspace
+from tpu_trainer.engine import LoopResult, Positions, Trace, Workspace
 from tpu_trainer.estimator.graph.building import ModelGraph
 from tpu_trainer.estimator.graph.calling import Model
 from tpu_trainer.estimator.graph.layout import Layout
@@ -20,7 +22,9 @@ from tpu_trainer.estimator.graph.training_step import complete_training_step
 from tpu_trainer.estimator.modes import ModeKeys
 from tpu_trainer.estimator.running.checkpointing import Checkpointer, Listener
 from tpu_trainer.estimator.running.events import EventWriter
+from tpu_trainer.estimator.running.health import HealthCheck
 from tpu_trainer.estimator.running.hooks import Progress
+from tpu_trainer.estimator.running.patience import StallError
 from tpu_trainer.estimator.running.reporting import Reporter
 from tpu_trainer.estimator.running.runner import Round, Runner
 from tpu_trainer.estimator.specs import Hook
@@ -29,62 +33,67 @@ from tpu_trainer.estimator.specs import Hook
 _MOST_RUNS_AT_ONE_STEP = 10_000
 
 
-class NanLossError(TrainerError, tf_internals.NanLossDuringTrainingError):
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
 class Training:
-    """One call of `train`. Making it traces the model; `run` trains it."""
+    """One call of `train`, under its folder's lease. Making it traces the model."""
 
     def __init__(
         self,
         model: Model,
-        model_dir: str,
+        lease: checkpoints.Lease,
+        checkpoint: str | None,
         input_fn: Callable[..., Any],
         layout: Layout,
         hooks: Sequence[Hook],
         listeners: Sequence[Listener],
     ) -> None:
-        self._model_dir = model_dir
         self._config = config = model.config
+        assert config.model_dir is not None
+        self._model_dir = config.model_dir
+        self._lease = lease
         self._listeners = listeners
-        self._checkpoint = checkpoints.latest_checkpoint(model_dir)
+        self._checkpoint = checkpoint
         self._checkpointer: Checkpointer | None = None
+        self._has_ended = False
         trace = Trace(config.tf_random_seed)
         with trace.building():
             self._graph = graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.TRAIN)
             self._advances_step = complete_training_step(graph)
             hooks = [*graph.spec.training_chief_hooks, *hooks, *graph.spec.training_hooks]
-            self._saves = self._settle_who_saves(hooks)
-            self._runner = Runner(graph, hooks, self._checkpoint)
+            self._saver_hooks = [h for h in hooks if isinstance(h, v1.train.CheckpointSaverHook)]
+            self._saves = self._settle_who_saves()
+            self._runner = Runner(graph, hooks, checkpoint)
 
     def run(
         self, workspace: Workspace, events: EventWriter, steps: int | None, max_steps: int | None
     ) -> None:
         runner, graph = self._runner, self._graph
-        tf.io.gfile.makedirs(self._model_dir)
+        self._target = max_steps
+        finishing.note_started(self._model_dir)
         with runner.running(workspace), graph.trace.graph.as_default():
-            step = int(runner.session.run(graph.global_step))
-            target = max_steps if steps is None else step + steps
-            if self._saves:
-                if self._config.checkpoint_save_graph_def:
-                    events.write_graph(graph.trace.graph)
-                self._checkpointer = Checkpointer(
-                    self._model_dir, self._config, runner.session, runner.saver, self._listeners
-                )
-                self._checkpointer.start(step, restored=self._checkpoint is not None)
-            self._train(
-                step, target, Reporter(self._config, events, step, graph.layout.global_batch_size)
-            )
-            if self._checkpointer:
-                self._checkpointer.finish(int(runner.session.run(graph.global_step)))
+            step = self._step()
+            self._target = max_steps if steps is None else step + steps
+            self._health = HealthCheck(runner.session)
+            self._positions = Positions(runner.session, runner.loop)
+            position = resuming.read(self._model_dir, step) if self._checkpoint else None
+            if position is not None:
+                self._positions.restore(position.notes, position.tensors)
+            with signals.deferring(), self._checkpointing(step, events):
+                reporter = Reporter(self._config, events, step, graph.layout.global_batch_size)
+                self._train(step, reporter)
+                step, self._has_ended = self._step(), True
+                self._health.check_weights(step)
+                if self._checkpointer:
+                    self._checkpointer.finish(step)
+        resuming.write(self._model_dir, step, None)
+        resuming.prune(self._model_dir)
+        finishing.note_finished(self._model_dir, step, early=not self._has_reached_target(step))
 
-    def _settle_who_saves(self, hooks: Sequence[Hook]) -> bool:
+    def _settle_who_saves(self) -> bool:
         """Whether we save. A program's own `CheckpointSaverHook` takes over, listeners and all."""
-        own = [hook for hook in hooks if isinstance(hook, v1.train.CheckpointSaverHook)]
-        if own:
-            tf_internals.add_listeners(own[0], self._listeners)
+        if self._saver_hooks:
+            guard = v1.train.CheckpointSaverListener()
+            guard.before_save = self._before_the_program_saves
+            tf_internals.add_listeners(self._saver_hooks[0], [*self._listeners, guard])
             return False
         saves = bool(self._config.save_checkpoints_steps or self._config.save_checkpoints_secs)
         if self._listeners and not saves:
@@ -96,37 +105,88 @@ class Training:
             listener.begin()
         return saves
 
-    def _train(self, step: int, target: int | None, reporter: Reporter) -> None:
+    @contextlib.contextmanager
+    def _checkpointing(self, step: int, events: EventWriter) -> Iterator[None]:
+        """Saves at the start, and when training is cut off between two steps."""
+        with contextlib.ExitStack() as cleanup:
+            if self._saves:
+                if self._config.checkpoint_save_graph_def:
+                    events.write_graph(self._graph.trace.graph)
+                self._checkpointer = Checkpointer(
+                    self._config, self._runner, self._listeners, self._prepare_to_save
+                )
+                cleanup.callback(self._checkpointer.close)
+                self._checkpointer.start(step, restored=self._checkpoint is not None)
+            try:
+                yield
+            except (signals.Stopped, StallError, tf.errors.OpError) as error:
+                if self._runner.loop.is_stuck_on_input() or (
+                    isinstance(error, signals.Stopped) and self._runner.loop.is_idle
+                ):
+                    self._save_last_work()
+                raise
+
+    def _save_last_work(self) -> None:
+        step = self._step()
+        logger.warning("Stopping at step %d.", step)
+        if self._checkpointer:
+            self._checkpointer.save_if_new(step)
+        for hook in self._saver_hooks:
+            hook.end(self._runner.session)
+
+    def _prepare_to_save(self, step: int) -> resuming.Position | None:
+        self._lease.confirm()
+        self._health.check_weights(step)
+        if self._has_ended or self._has_reached_target(step):
+            return None
+        is_usable = not self._runner.loop.is_stuck_on_input()
+        return resuming.Position(*self._positions.capture(input_is_usable=is_usable))
+
+    def _before_the_program_saves(self, session: Any, step: int) -> None:
+        # The hook may outlive this call, and first saves before training has begun.
+        if hasattr(self, "_positions") and session is self._runner.session:
+            resuming.write(self._model_dir, step, self._prepare_to_save(step))
+
+    def _train(self, step: int, reporter: Reporter) -> None:
         runner, checkpointer = self._runner, self._checkpointer
         runs_at_this_step, loss = 0, None
-        while not runner.should_stop and (target is None or step < target):
-            done = self._run_round(step, target, reporter)
-            runs_at_this_step = (
-                runs_at_this_step + done.iterations if done.global_step == step else 0
-            )
+        most_runs = _MOST_RUNS_AT_ONE_STEP if self._advances_step else 1
+        while not runner.should_stop and not self._has_reached_target(step):
+            done = self._run_round(step, reporter, most_runs + 1)
+            runs_at_this_step = (runs_at_this_step + done.iterations) * (done.global_step == step)
             step = done.global_step
             if done.reports:
                 loss = float(done.reports[0])
                 reporter.after_round(step, loss, done.fetched)
-            if target is not None and runs_at_this_step > (
-                _MOST_RUNS_AT_ONE_STEP if self._advances_step else 1
-            ):
+            # With no target, the end of the input may still stop it, as it always could.
+            if runs_at_this_step > (_MOST_RUNS_AT_ONE_STEP if self._target is None else most_runs):
                 raise UsageError(
                     f"train_op must advance the global step, which stays at {step}. Pass "
                     "global_step=tf.compat.v1.train.get_global_step() to the optimizer."
                 )
             if checkpointer and checkpointer.stop_requested:
                 break
-        if runner.input_ended and (target is not None or loss is None):
-            short_of = "before any training" if target is None else f"short of step {target}"
-            logger.warning("The training input ended at step %d, %s.", step, short_of)
+        if runner.input_ended:
+            self._report_end_of_input(step, has_trained=loss is not None)
         logger.info("Loss for final step: %s.", loss)
 
-    def _run_round(self, step: int, target: int | None, reporter: Reporter) -> Round:
+    def _report_end_of_input(self, step: int, has_trained: bool) -> None:
+        if not has_trained and not any(self._runner.loop.batches_taken.values()):
+            raise UsageError(
+                "The training input must give at least one batch for each replica; it gave none. "
+                "Check its files, and that drop_remainder does not drop the only batch."
+            )
+        if self._target is not None:
+            logger.warning(
+                "The training input ended at step %d, short of step %d.", step, self._target
+            )
+
+    def _run_round(self, step: int, reporter: Reporter, most: int) -> Round:
         """Runs up to the next thing that is due."""
-        graph = self._graph
-        summary_op, most = graph.spec.scaffold.summary_op, sys.maxsize
-        stops = [target, self._checkpointer.next_step if self._checkpointer else None]
+        graph, checkpointer = self._graph, self._checkpointer
+        summary_op = graph.spec.scaffold.summary_op
+        most = sys.maxsize if self._advances_step and graph.layout.use_tpu else most
+        stops = [self._target, checkpointer.next_step if checkpointer else None]
         if graph.layout.use_tpu:  # Reports wait for the end of the loop.
             wants_summary = reporter.summary_is_due(step + self._runner.round_length())
         elif summary_op is None or reporter.next_summary_step is None:
@@ -143,17 +203,22 @@ class Training:
             fetch=summary_op if wants_summary else None,
             after_call=self._after_call,
             # Hooks expect to find the step's checkpoint, and what its listeners did.
-            before_hooks=self._checkpointer.after_round if self._checkpointer else None,
+            before_hooks=checkpointer.after_round if checkpointer else None,
         )
 
-    def _after_call(self, result: LoopResult, secs: float) -> None:
+    def _after_call(self, result: LoopResult, secs: float) -> bool:
+        """Returns whether the round should end now."""
         assert result.reports is not None
         loss = float(result.reports[0])
         if math.isnan(loss):
-            raise NanLossError(
-                f"The loss is NaN at step {result.global_step}. Lower the learning rate, or look "
-                "for NaN in the input. The last checkpoint is from before this step."
-            )
-        self._runner.hooks.report_progress(
-            Progress(result.global_step, loss, result.iterations, secs, result.compiled)
-        )
+            raise self._health.loss_error(result.global_step)
+        progress = Progress(result.global_step, loss, result.iterations, secs, result.compiled)
+        self._runner.hooks.report_progress(progress)
+        is_stuck = self._runner.loop.repeats > _MOST_RUNS_AT_ONE_STEP
+        return is_stuck or bool(self._checkpointer and self._checkpointer.needs_attention())
+
+    def _step(self) -> int:
+        return int(self._runner.session.run(self._graph.global_step))
+
+    def _has_reached_target(self, step: int) -> bool:
+        return self._target is not None and step >= self._target

@@ -1,0 +1,135 @@
+"""Finds the checkpoint to use, whatever state its folder was left in."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+from tpu_trainer.checkpoints import files, listing
+from tpu_trainer.checkpoints.lease import Lease, claims_on
+from tpu_trainer.common import storage
+from tpu_trainer.common.errors import TrainerError, UsageError
+from tpu_trainer.common.log import logger
+
+_POLL_SECS = 1.0
+
+
+def check_model_dir(model_dir: str) -> None:
+    """TensorFlow reads a checkpoint's path as a pattern, and would never find these again."""
+    if any(character in model_dir for character in "[*?\\" if character != os.sep):
+        raise UsageError(
+            f"model_dir may not contain [, *, ? or a backslash; received {model_dir!r}. "
+            "TensorFlow cannot read checkpoints from such a path, so choose another."
+        )
+    if os.path.isfile(model_dir):
+        raise UsageError(f"model_dir must be a folder; {model_dir!r} is a file. Choose another.")
+
+
+def latest_checkpoint(model_dir: str) -> str | None:
+    """The newest that is whole. Newer ones are set aside, unless a trainer is at work there."""
+    latest, damaged = survey(model_dir)
+    if damaged and not claims_on(model_dir):
+        # Reading must work in a folder that we may not write to.
+        with contextlib.suppress(TrainerError, *storage.ERRORS), Lease(model_dir, "trainer"):
+            return repair(model_dir)
+    for path, damage in damaged.items():
+        logger.warning("%s is damaged (%s). Using %s instead.", path, damage, latest)
+    return latest
+
+
+def survey(model_dir: str) -> tuple[str | None, dict[str, str]]:
+    """The newest whole checkpoint, and what is wrong with each newer one."""
+    damaged: dict[str, str] = {}
+    for path in reversed(listed := listing.listed_checkpoints(model_dir)):
+        damage = files.damage_of(path)
+        if damage is None:
+            return path, damaged
+        damaged[path] = damage
+    if listing.listed_checkpoints(model_dir) != listed:  # A trainer has moved on meanwhile.
+        return survey(model_dir)
+    # The list may name fewer checkpoints than there are.
+    for path in reversed([each for each in files.numbered_in(model_dir) if each not in damaged]):
+        if files.damage_of(path) is None:
+            return path, damaged
+    if damaged and not (claims_on(model_dir) and not any(map(files.is_visible, damaged))):
+        path, damage = next(iter(damaged.items()))
+        raise TrainerError(
+            f"Every checkpoint in {model_dir} is damaged; the newest is {path} ({damage}). "
+            "Restore one from a copy, or move them away to start again from step 0."
+        )
+    return None, {}
+
+
+def repair(model_dir: str) -> str | None:
+    """Sets damaged checkpoints aside, and makes the list true. Needs the folder's lease."""
+    latest, damaged = survey(model_dir)
+    if latest is None:
+        return None
+    listed = listing.listed_checkpoints(model_dir)
+    if damaged or not listing.is_readable_by_tensorflow(model_dir, latest):
+        if not damaged:
+            logger.warning(
+                "The list of checkpoints in %s was lost or wrong. Found %s.", model_dir, latest
+            )
+        others = [path for path in listed if path != latest and path not in damaged]
+        if os.path.dirname(latest) == os.path.dirname(os.path.join(model_dir, "")):
+            listing.write_list(model_dir, [*filter(files.is_visible, others), latest])
+    for path, damage in damaged.items():
+        logger.warning(
+            "%s is damaged (%s), and is now in %s. Using %s instead.",
+            *(path, damage, _set_aside(path, model_dir), latest),
+        )
+    return latest
+
+
+def global_step_of(checkpoint: str | None) -> int:
+    if checkpoint is None:
+        return 0
+    return int(tf.compat.v1.train.NewCheckpointReader(checkpoint).get_tensor("global_step"))
+
+
+def latest_global_step(checkpoint_dir: str) -> int:
+    return global_step_of(latest_checkpoint(checkpoint_dir))
+
+
+def checkpoints_iterator(
+    checkpoint_dir: str | os.PathLike[str],
+    min_interval_secs: float = 0,
+    timeout: float | None = None,
+    timeout_fn: Callable[[], bool] | None = None,
+) -> Iterator[str]:
+    """Yields the newest whole checkpoint each time that there is a new one.
+
+    Ends after `timeout` seconds without one, unless `timeout_fn` is given and returns False.
+    """
+    seen: set[str | None] = {None}
+    waiting_since = time.monotonic()
+    while True:
+        latest = None
+        with contextlib.suppress(TrainerError):  # A good one may yet come.
+            latest, _ = survey(os.fspath(checkpoint_dir))
+        now = time.monotonic()
+        if latest is not None and latest not in seen:
+            seen.add(latest)
+            yield latest
+            time.sleep(max(0, now + min_interval_secs - time.monotonic()))
+            waiting_since = time.monotonic()
+        elif timeout is None or now - waiting_since < timeout:
+            time.sleep(_POLL_SECS if timeout is None else min(_POLL_SECS, timeout))
+        elif timeout_fn is None or timeout_fn():
+            return
+        else:
+            waiting_since = now
+
+
+def _set_aside(checkpoint: str, model_dir: str) -> str:
+    name = os.path.join(model_dir, "damaged", os.path.basename(checkpoint))
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    folder = next(each for each in names if not tf.io.gfile.exists(each))
+    tf.io.gfile.makedirs(folder)
+    for path in reversed(files.parts_of(checkpoint)):
+        tf.io.gfile.rename(path, os.path.join(folder, os.path.basename(path)))
+    return folder

@@ -1,0 +1,105 @@
+"""The files of one checkpoint: which they are, and whether they are whole."""
+
+import functools
+import os
+import re
+
+import tensorflow as tf
+
+from tpu_trainer.common import storage, tf_internals
+
+_PART = re.compile(r"(.+)\.(index|meta|data-\d{5}-of-\d{5})")
+# Any other error, such as a lost connection, says nothing about the checkpoint.
+_DAMAGE = (
+    tf.errors.DataLossError,
+    tf.errors.NotFoundError,
+    tf.errors.OutOfRangeError,
+    tf.errors.InvalidArgumentError,
+)
+
+
+def step_in_name(prefix: str) -> int | None:
+    match = re.search(r"-([0-9]+)\Z", prefix)
+    return int(match[1]) if match else None
+
+
+def numbered_in(folder: str) -> list[str]:
+    """The checkpoints of which the folder has any file, in order of step."""
+    names = {match[1] for match in map(_PART.fullmatch, storage.names_in(folder)) if match}
+    steps = {
+        name: step for name in names if (step := step_in_name(name)) is not None and name[0] != "."
+    }
+    return [
+        os.path.join(folder, name) for name in sorted(steps, key=lambda name: (steps[name], name))
+    ]
+
+
+def parts_of(prefix: str) -> list[str]:
+    """The index comes last: it makes a checkpoint visible, so it is written last and goes first."""
+    folder, name = os.path.split(prefix)
+    matches = map(_PART.fullmatch, storage.names_in(folder or "."))
+    found = [os.path.join(folder, match[0]) for match in matches if match and match[1] == name]
+    return sorted(found, key=lambda path: path.endswith(".index"))
+
+
+def is_visible(prefix: str) -> bool:
+    return bool(tf.io.gfile.exists(prefix + ".index"))
+
+
+def delete(prefix: str) -> None:
+    for path in reversed(parts_of(prefix)):
+        storage.remove(path)
+
+
+def copy(prefix: str, folder: str) -> str:
+    """Links where it can, which takes no time or space. Checkpoints are never changed in place."""
+    target = os.path.join(folder, os.path.basename(prefix))
+    tf.io.gfile.makedirs(folder)
+    delete(target)
+    for path in parts_of(prefix):
+        destination = os.path.join(folder, os.path.basename(path))
+        try:
+            os.link(path, destination)
+        except OSError:
+            tf.io.gfile.copy(path, destination)
+    return target
+
+
+def damage_of(prefix: str) -> str | None:
+    """Reads every tensor against its checksum. Returns what is wrong, if anything is."""
+    try:
+        stats = [(path, tf.io.gfile.stat(path)) for path in parts_of(prefix)]
+    except tf.errors.NotFoundError:
+        return "it is being deleted"
+    if not is_visible(prefix):
+        return "its .index file is missing"
+    return _damage_of(
+        prefix,
+        tuple((path, each.length, each.mtime_nsec, _change_time(path)) for path, each in stats),
+    )
+
+
+def _change_time(path: str) -> int:
+    # gfile gives whole seconds for a local file.
+    return os.stat(path).st_ctime_ns if os.path.exists(path) else 0
+
+
+@functools.lru_cache(maxsize=64)
+def _damage_of(prefix: str, _version: object) -> str | None:
+    # The reader's errors all look alike, so first see that the index can be reached at all.
+    storage.read(prefix + ".index")
+    try:
+        dtypes = tf.compat.v1.train.NewCheckpointReader(prefix).get_variable_to_dtype_map()
+    except (tf.errors.OpError, ValueError):
+        return "its .index file is corrupt or cut short"
+    if not dtypes:
+        return "it lists no variables"
+    try:
+        with tf_internals.eager(), tf.device("CPU:0"):
+            for name, dtype in dtypes.items():
+                tf.raw_ops.RestoreV2(
+                    prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]
+                )
+    except _DAMAGE as error:
+        return re.sub(r"\{\{.*?\}\} | \[Op:.*", "", storage.reason(error))
+    return None

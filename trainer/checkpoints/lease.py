@@ -1,0 +1,186 @@
+"""Lets one process at a time write to a folder, with nothing but files that it can list.
+
+A claimant writes a file of its own, and then looks for others. A holder rewrites its file every
+few seconds, so one that has died is known by its silence, or at once if it was on this machine.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from typing import Any, Self
+
+import psutil
+import tensorflow as tf
+
+from tpu_trainer.common import storage
+from tpu_trainer.common.errors import TrainerError, UsageError
+from tpu_trainer.common.log import logger
+
+HEARTBEAT_SECS = 5.0
+SILENCE_SECS = 30.0
+_PREFIX = ".lease-"
+
+
+class FolderInUseError(UsageError):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcessId:
+    host: str
+    namespace: str  # Containers may share a host name, and still not see each other's processes.
+    pid: int
+    started: float
+
+    @classmethod
+    def current(cls) -> "ProcessId":
+        link = "/proc/self/ns/pid"
+        namespace = os.readlink(link) if os.path.exists(link) else ""
+        return cls(socket.gethostname(), namespace, os.getpid(), _start_of(psutil.Process()))
+
+    def is_running(self) -> bool | None:
+        """None if that cannot be seen from here."""
+        here = ProcessId.current()
+        if (self.host, self.namespace) != (here.host, here.namespace):
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            is_same = abs(_start_of(process) - self.started) < 1
+            return is_same and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.AccessDenied:
+            return None
+
+
+class Lease:
+    """A context manager, which its owner may enter again while it holds it."""
+
+    def __init__(self, folder: str, role: str) -> None:
+        self._folder = folder
+        self._role = role
+        self._depth = 0
+
+    def __enter__(self) -> Self:
+        if not self._depth:
+            self._acquire()
+        self._depth += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._released.set()
+            self._heart.join()
+            self._withdraw()
+
+    def confirm(self) -> None:
+        """A holder that was frozen for long enough has been taken for dead."""
+        if not tf.io.gfile.exists(self._path) and self._rivals():
+            raise TrainerError(
+                f"Another {self._role} took over {self._folder} while this one was not "
+                "responding. Stopping, so that the two runs do not mix."
+            )
+
+    def _acquire(self) -> None:
+        self._path = os.path.join(self._folder, _PREFIX + uuid.uuid4().hex)
+        try:
+            tf.io.gfile.makedirs(self._folder)
+            self._write(holds=False)
+            for rival in self._rivals():
+                self._outlast(rival)
+            self._write(holds=True)
+        except BaseException as error:
+            self._withdraw()
+            if isinstance(error, storage.ERRORS):
+                raise TrainerError(
+                    f"Could not write to {self._folder}: {storage.reason(error)}"
+                ) from None
+            raise
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
+        self._heart.start()
+
+    def _outlast(self, rival: str) -> None:
+        """Returns once `rival` is gone or dead. Of two rival claims, the first by name wins."""
+        first = content = storage.read(rival)
+        started, has_said = time.monotonic(), False
+        while content is not None:
+            claim = _parse(content)
+            is_running = ProcessId(**claim["process"]).is_running() if claim else None
+            silence = max(time.monotonic() - started, _age(rival, now=self._path))
+            if is_running is False or (
+                not is_running and content == first and silence > SILENCE_SECS
+            ):
+                storage.remove(rival)
+                return
+            if (
+                claim
+                and (is_running or content != first)
+                and (claim["holds"] or rival < self._path)
+            ):
+                process = claim["process"]
+                raise FolderInUseError(
+                    f"Only one {self._role} may use {self._folder}, and process {process['pid']} "
+                    f"on {process['host']} has it. Stop that one, or use another model_dir."
+                )
+            if not is_running and not has_said:
+                has_said = True
+                logger.info(
+                    "Waiting to see whether another %s still uses %s.", self._role, self._folder
+                )
+            time.sleep(HEARTBEAT_SECS / 20)
+            content = storage.read(rival)
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECS):
+            with contextlib.suppress(*storage.ERRORS):  # The next beat may get through.
+                if tf.io.gfile.exists(self._path) or not self._rivals():
+                    self._write(holds=True)
+
+    def _write(self, holds: bool) -> None:
+        claim = {
+            "process": dataclasses.asdict(ProcessId.current()),
+            "holds": holds,
+            "beat": time.time(),
+        }
+        storage.replace(self._path, json.dumps(claim))
+
+    def _withdraw(self) -> None:
+        with contextlib.suppress(*storage.ERRORS):
+            storage.remove(self._path)
+
+    def _rivals(self) -> list[str]:
+        return [path for path in claims_on(self._folder) if path != self._path]
+
+
+def claims_on(folder: str) -> list[str]:
+    names = (name for name in storage.names_in(folder) if not name.endswith(storage.DRAFT_SUFFIX))
+    return [os.path.join(folder, name) for name in names if name.startswith(_PREFIX)]
+
+
+def _start_of(process: psutil.Process) -> float:
+    # Since boot, which does not move when the clock is set.
+    return float(process.create_time() - psutil.boot_time())
+
+
+def _parse(content: bytes) -> dict[str, Any] | None:
+    try:
+        claim = json.loads(content)
+        ProcessId(**claim["process"])
+        return {"process": claim["process"], "holds": claim["holds"]}
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def _age(path: str, now: str) -> float:
+    """By the store's own clock, since two machines' clocks may differ."""
+    try:
+        return float(tf.io.gfile.stat(now).mtime_nsec - tf.io.gfile.stat(path).mtime_nsec) / 1e9
+    except tf.errors.NotFoundError:
+        return 0

@@ -1,0 +1,35 @@
+"""How the process reports an error."""
+
+import sys
+import types
+
+from tpu_trainer.common.errors import TrainerError, UsageError
+
+_OUR_FRAMES = (
+    "runpy",
+    "tpu_trainer.cli",
+    "tpu_trainer.legacy.launcher",
+    "tpu_trainer.legacy.installing",
+)
+
+
+def report(error: Exception, *, from_a_program: bool) -> int:
+    """Prints the error so that its first and last lines name the cause. Returns the status."""
+    frames = error.__traceback__
+    while from_a_program and frames and _is_ours(frames):
+        frames = frames.tb_next
+    if isinstance(error, TrainerError) and not (from_a_program and frames):
+        print(f"tpu-trainer: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # AutoGraph opens with where the error was, and closes with what it was.
+    cause = lines[-1] if lines[0] == "in user code:" else f"{type(error).__name__}: {lines[0]}"
+    print(f"tpu-trainer: error: {cause}", file=sys.stderr)
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    if len(lines) > 1:
+        print(f"tpu-trainer: error: {cause}", file=sys.stderr)
+    return 1
+
+
+def _is_ours(frames: types.TracebackType) -> bool:
+    return str(frames.tb_frame.f_globals.get("__name__", "")).startswith(_OUR_FRAMES)

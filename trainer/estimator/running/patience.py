@@ -1,0 +1,59 @@
+"""Waits for a step or a write, saying so when it takes long, and giving up when told to."""
+
+import concurrent.futures
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from tpu_trainer.common import signals
+from tpu_trainer.common.errors import TrainerError
+from tpu_trainer.common.log import logger
+from tpu_trainer.estimator.run_config import BaseRunConfig
+
+T = TypeVar("T")
+
+_POLL_SECS = 0.25
+# After a signal, how long a step may take to end. A spot machine has 30 seconds in all.
+STEP_GRACE_SECS = 10.0
+_LAST_CHANCE_SECS = 5.0
+
+
+class StallError(TrainerError, TimeoutError):
+    pass
+
+
+class Patience:
+    def __init__(self, config: BaseRunConfig) -> None:
+        self._warning_secs = config.stall_warning_secs
+        self._timeout_secs = config.stall_timeout_secs
+
+    def wait(
+        self,
+        future: concurrent.futures.Future[T],
+        describe: Callable[[], str],
+        may_abandon: Callable[[], bool] = lambda: False,
+    ) -> T:
+        """`describe` says what it waits for. After a signal it stops waiting if `may_abandon`."""
+        started, next_warning = time.monotonic(), self._warning_secs
+        while not _is_done(future):
+            secs = time.monotonic() - started
+            if (signals.secs_pending() or 0) > STEP_GRACE_SECS and may_abandon():
+                signals.raise_if_pending()
+            if self._timeout_secs and secs > self._timeout_secs:
+                raise StallError(
+                    f"No progress for {secs:.0f} s, the stall timeout: "
+                    f"still waiting for {describe()}."
+                )
+            if next_warning and secs > next_warning:
+                next_warning *= 2
+                logger.warning("No progress for %.0f s: waiting for %s.", secs, describe())
+        return future.result()
+
+
+def _is_done(future: concurrent.futures.Future[T]) -> bool:
+    try:
+        return bool(concurrent.futures.wait([future], _POLL_SECS).done)
+    except BaseException:
+        # A signal. Exiting under a call that is about to end could crash TensorFlow.
+        concurrent.futures.wait([future], _LAST_CHANCE_SECS)
+        raise
