@@ -85,4 +85,5 @@ def _publish(draft: str, folder: str) -> None:
         destination = folder + path.removeprefix(draft)
         tf.io.gfile.makedirs(os.path.dirname(destination))
         tf.io.gfile.copy(path, destination)
+        storage.remove(path)
     storage.remove(draft)
