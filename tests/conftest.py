@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 
 import pytest
 
@@ -31,6 +32,22 @@ def logged():
     yield messages
     logger.removeHandler(handler)
     logger.setLevel(level)
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    """A finished run of the toy model, with checkpoints at steps 0, 4, 8 and 12."""
+    from support import toy
+
+    folder = tmp_path_factory.mktemp("original")
+    toy.estimator(folder, config={"save_checkpoints_steps": 4}).train(toy.forever, max_steps=12)
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    """A copy of it, to damage."""
+    return shutil.copytree(original, tmp_path / "run")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,6 +1,5 @@
 import os
 import random
-import shutil
 
 import pytest
 import tensorflow as tf
@@ -11,18 +10,6 @@ from tpu_trainer.checkpoints import files, listing
 from tpu_trainer.common.errors import TrainerError
 
 DATA = "data-00000-of-00001"
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("original")
-    toy.estimator(folder, config={"save_checkpoints_steps": 4}).train(toy.forever, max_steps=12)
-    return folder
-
-
-@pytest.fixture
-def folder(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "run")
 
 
 def cut(path):

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 
 import pytest
@@ -13,18 +12,6 @@ from tpu_trainer.checkpoints import files
 from tpu_trainer.common import json_files
 from tpu_trainer.common.errors import TrainerError
 from tpu_trainer.engine import loop
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("original")
-    toy.estimator(folder, config={"save_checkpoints_steps": 4}).train(toy.forever, max_steps=12)
-    return folder
-
-
-@pytest.fixture
-def folder(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "run")
 
 
 def scored(folder):

@@ -79,6 +79,7 @@ def test_tf1_and_tf2_modules_share_a_process(tmp_path):
                     except AttributeError as error:
                         print(error)
                 from tensorflow.contrib.cloud import BigtableClient
+                BigtableClient('project', 'instance')
             tf.app.run(main, argv=[tf.flags.FLAGS])
         """,
         plain="import tensorflow as tf",

@@ -36,7 +36,7 @@ def recover(model_dir: str) -> str | None:
     for name in storage.names_in(model_dir):
         if marker := _MARKER.fullmatch(name):
             _settle(model_dir, marker[1], os.path.join(model_dir, marker[2]))
-        if marker or (_LITTER.fullmatch(name) and not name.startswith(".lease")):
+        if marker or _LITTER.fullmatch(name):
             storage.remove(os.path.join(model_dir, name))
     return choosing.repair(model_dir)
 

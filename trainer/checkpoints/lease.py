@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import pathlib
 import socket
 import threading
 import time
@@ -33,14 +34,17 @@ class FolderInUseError(UsageError):
 @dataclasses.dataclass(frozen=True)
 class ProcessId:
     host: str
-    namespace: str  # Containers may share a host name, and still not see each other's processes.
+    namespace: str  # Process numbers start again in each container, and after each boot.
     pid: int
     started: float
 
     @classmethod
     def current(cls) -> "ProcessId":
-        link = "/proc/self/ns/pid"
-        namespace = os.readlink(link) if os.path.exists(link) else ""
+        try:
+            boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            namespace = f"{boot} {os.readlink('/proc/self/ns/pid')}"
+        except OSError:
+            namespace = str(psutil.boot_time())
         return cls(socket.gethostname(), namespace, os.getpid(), _start_of(psutil.Process()))
 
     def is_running(self) -> bool | None:
@@ -149,7 +153,8 @@ class Lease:
             "holds": holds,
             "beat": time.time(),
         }
-        storage.replace(self._path, json.dumps(claim))
+        # In place, so that a crash leaves no draft. A reader that catches it half done reads again.
+        storage.write(self._path, json.dumps(claim))
 
     def _withdraw(self) -> None:
         with contextlib.suppress(*storage.ERRORS):
@@ -160,7 +165,7 @@ class Lease:
 
 
 def claims_on(folder: str) -> list[str]:
-    names = (name for name in storage.names_in(folder) if not name.endswith(storage.DRAFT_SUFFIX))
+    names = storage.names_in(folder)
     return [os.path.join(folder, name) for name in names if name.startswith(_PREFIX)]
 
 

@@ -5,7 +5,6 @@ import uuid
 
 import tensorflow as tf
 
-DRAFT_SUFFIX = ".partial"
 # What a failed read or write raises, through gfile or not.
 ERRORS = (tf.errors.OpError, OSError)
 
@@ -40,7 +39,7 @@ def replace(path: str, content: bytes | str) -> None:
     if not is_local(path):  # An object appears whole, when its upload ends.
         write(path, content)
         return
-    draft = f"{path}.{uuid.uuid4().hex}{DRAFT_SUFFIX}"
+    draft = f"{path}.{uuid.uuid4().hex}.partial"
     try:
         write(draft, content)
         make_durable(draft)

@@ -14,9 +14,9 @@ from tpu_trainer.engine.state import State
 from tpu_trainer.engine.step import Step
 from tpu_trainer.engine.workspace import ReplicatedVariable
 
-_KEEP_THEIR_PLACE = ("QueueDequeue", "ReaderRead")
+_KEEP_THEIR_PLACE = ("QueueDequeue", "ReaderRead", "IteratorGetNext")
 # The ops that can signal the end of the input with an OutOfRangeError.
-_MAY_RUN_OUT = (*_KEEP_THEIR_PLACE, "ResourceCountUpTo", "IteratorGetNext", "PyFunc", "EagerPyFunc")
+_MAY_RUN_OUT = (*_KEEP_THEIR_PLACE, "ResourceCountUpTo", "PyFunc", "EagerPyFunc")
 _AWAITS_INPUT = VariableSpec("<awaits input>", tf.int64, ())
 
 
@@ -150,6 +150,7 @@ def make_plan(
     }
     crossing = [each.value for stage in stages for each in stage.sums]
     crossing += map(Ref.of, [*parts.batches, *parts.sent])
+    other_input = _KEEP_THEIR_PLACE if sources else _MAY_RUN_OUT
     return Plan(
         sources=sources,
         input=None if before is None else state.lift(before),
@@ -168,7 +169,7 @@ def make_plan(
             node.name
             for program in programs
             for node in program.walk()
-            if randomness.is_seeded(node) or node.op.startswith(_KEEP_THEIR_PLACE)
+            if randomness.is_seeded(node) or node.op.startswith(other_input)
         ),
         may_run_out=any(node.op.startswith(_MAY_RUN_OUT) for node in (before or model).walk()),
     )

@@ -1,6 +1,7 @@
 """Saves and restores how far a loop has got in its input and in its random numbers."""
 
 import dataclasses
+import functools
 import hashlib
 import time
 from collections.abc import Mapping
@@ -29,7 +30,7 @@ class Pipeline:
     iterator: Ref
     program: Program
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with the pipeline's ops, constants and shapes, and not with their names."""
         digest = hashlib.sha256()

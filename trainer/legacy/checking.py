@@ -95,6 +95,8 @@ def _problems(use: Use, dialect: int) -> Iterator[tuple[str, str]]:
             yield shown, str(error) if is_ours else f"{shown} is not in TensorFlow any more."
             return
     name = as_programs_spell(name)
+    if isinstance(found, type) and hasattr(found, "refusal") and not use.is_import:
+        yield name, found.refusal
     for keyword in unknown_keywords(found, use):
         yield f"{name}({keyword}=)", f"{name} has no argument {keyword}."
     for keyword, value in use.keywords.items():

@@ -106,6 +106,9 @@ _METRICS = Namespace(
     sources=("tf_slim.metrics.metric_ops", "tf_slim.metrics.classification", "tf_slim.metrics"),
     remedy="Use tf.compat.v1.metrics.",
 )
+_CLOUD = Namespace(
+    taken(f"{_OURS}.cloud", "BigtableClient"), remedy="Export the data as TFRecords."
+)
 _CLUSTER_RESOLVER = Namespace(sources=("tensorflow:distribute.cluster_resolver",))
 _IMAGE = Namespace(
     taken(
@@ -120,7 +123,6 @@ _IMAGE = Namespace(
 # What took each module's place.
 _GONE = {
     "bayesflow distributions": "Use TensorFlow Probability.",
-    "cloud bigtable": "TensorFlow has no kernels for it. Export the data as TFRecords.",
     "crf seq2seq legacy_seq2seq sparsemax": "Copy it into your program from TensorFlow Addons.",
     "cudnn_rnn": "Use tf.keras.layers.LSTM or GRU, which use cuDNN on a GPU.",
     "factorization learn linear_optimizer tensor_forest timeseries": (
@@ -139,6 +141,8 @@ _MODULES = {
         taken(f"{V1}.train", "CheckpointManager") | {"List": "builtins:list"},
         remedy="Plain lists and dictionaries on a tf.Module are tracked.",
     ),
+    "bigtable": _CLOUD,
+    "cloud": _CLOUD,
     "cluster_resolver": _CLUSTER_RESOLVER,
     "cluster_resolver.python.training": _CLUSTER_RESOLVER,
     "cluster_resolver.python.training.tpu_cluster_resolver": _CLUSTER_RESOLVER,
