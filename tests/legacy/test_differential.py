@@ -41,6 +41,9 @@ def leaves(value, path=""):
     [(name, case) for name, cases in RECORDED.items() for case in cases if case != "made with"],
 )
 def test_results_are_the_originals(recording, case):
-    actual, expected = ours(recording)[case], RECORDED[recording][case]
-    assert "/raised" not in leaves(actual), actual["raised"]
-    assert leaves(actual) == pytest.approx(leaves(expected), rel=1e-4, abs=1e-5)
+    actual, expected = leaves(ours(recording)[case]), leaves(RECORDED[recording][case])
+    assert "/raised" not in actual, json.loads(actual["/raised"])
+    assert actual == {
+        where: pytest.approx(leaf, rel=1e-4, abs=1e-5) if isinstance(leaf, float) else leaf
+        for where, leaf in expected.items()
+    }
