@@ -32,6 +32,7 @@ PROCESSES = multiprocessing.get_context("forkserver")
 
 
 def run_command(log, arguments):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -91,8 +92,9 @@ def test_a_terminal_gets_a_progress_bar(recipe, tmp_path):
     subprocess.run(arguments, stderr=theirs, env=processes.environment(), check=True, timeout=300)
     os.close(theirs)
     shown = b""
-    while b"left" not in shown.rpartition(b"step 5/5")[2] or b"step 5/5" not in shown:
-        shown += os.read(ours, 4096)
+    with contextlib.suppress(OSError):  # A terminal's way to say that there is no more.
+        while chunk := os.read(ours, 4096):
+            shown += chunk
     os.close(ours)
     assert b"100%|" in shown
-    assert b"examples/s" in shown
+    assert all(word in shown for word in (b"step 5/5", b"examples/s", b"left"))

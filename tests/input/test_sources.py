@@ -136,11 +136,11 @@ def test_a_file_cut_within_a_records_header_is_noticed(tmp_path):
         open_source(str(tmp_path), None).training_examples()
 
 
-def test_tensorflow_datasets_is_used_without_a_data_dir(tmp_path, monkeypatch):
+def test_tensorflow_datasets_is_used_without_a_data_dir(tmp_path):
     import tensorflow_datasets as tfds
 
     assert tfds.core.utils.gcs_utils._is_gcs_disabled  # Or it would call Cloud Storage.
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    tfds.core.add_data_dir(tmp_path)
     examples = tf.data.Dataset.from_tensor_slices({"image": PIXELS, "label": np.int64(LABELS)})
     tfds.dataset_builders.store_as_tfds_dataset(
         "squares",

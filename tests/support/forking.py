@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import signal
 import time
 
 _context = multiprocessing.get_context("forkserver")
@@ -52,6 +53,7 @@ def run_command(*arguments):
 
 
 def _enter(log, function, arguments, options):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -40,15 +40,13 @@ class ProgressDisplay(ProgressHook):
             print(f"step {step}/{self._train_steps}, {status}", file=sys.stderr, flush=True)
 
     def _status(self, progress: Progress) -> str:
+        rate = progress.steps / progress.secs
         if not progress.compiled:
-            rate = progress.steps / progress.secs
             self._steps_per_sec += (rate - self._steps_per_sec) * (
                 _SMOOTHING if self._steps_per_sec else 1
             )
-        status = f"loss {progress.loss:.4f}"
-        if not self._steps_per_sec:
-            return status
-        left = tqdm.format_interval(
-            (self._train_steps - progress.global_step) / self._steps_per_sec
-        )
-        return f"{status}, {self._steps_per_sec * self._batch_size:,.0f} examples/s, {left} left"
+        rate = (
+            self._steps_per_sec or rate
+        )  # At first there is only the one that includes compiling.
+        left = tqdm.format_interval((self._train_steps - progress.global_step) / rate)
+        return f"loss {progress.loss:.4f}, {rate * self._batch_size:,.0f} examples/s, {left} left"
