@@ -37,7 +37,6 @@ class RevNet(keras.Model):
         self, architecture: Architecture, classes: int, reversible: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(**{"name": "revnet", **kwargs})
-        self.architecture = architecture
         self.reversible = reversible
         self.stem = convolution(_INITIAL_FILTERS, 3, 1, "stem")
         self.stages = [

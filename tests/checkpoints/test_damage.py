@@ -98,3 +98,18 @@ def test_any_list_leads_to_a_whole_checkpoint_in_the_folder(folder):
 def test_the_iterator_passes_over_a_damaged_checkpoint(folder):
     cut(folder / "model.ckpt-12.index")
     assert list(checkpoints_iterator(folder, timeout=0)) == [str(folder / "model.ckpt-8")]
+
+
+def test_a_run_that_lost_every_index_is_not_started_again(folder):
+    for path in folder.glob("*.index"):
+        path.unlink()
+    before = sorted(path.name for path in folder.glob("model.ckpt*"))
+    with pytest.raises(TrainerError, match="Every checkpoint"):
+        toy.estimator(folder).train(toy.forever, steps=2)
+    assert sorted(path.name for path in folder.glob("model.ckpt*")) == before
+
+
+def test_a_first_checkpoint_that_is_still_being_written_is_no_damage(tmp_path):
+    (tmp_path / ".saving-model.ckpt-0").touch()
+    (tmp_path / "model.ckpt-0.data-00000-of-00001").touch()
+    assert toy.estimator(tmp_path).latest_checkpoint() is None

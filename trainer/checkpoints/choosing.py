@@ -54,7 +54,7 @@ def survey(model_dir: str) -> tuple[str | None, dict[str, str]]:
     for path in reversed([each for each in files.numbered_in(model_dir) if each not in damaged]):
         if files.damage_of(path) is None:
             return path, damaged
-    if damaged and not (claims_on(model_dir) and not any(map(files.is_visible, damaged))):
+    if not all(map(files.is_being_saved, damaged)):
         path, damage = next(iter(damaged.items()))
         raise TrainerError(
             f"Every checkpoint in {model_dir} is damaged; the newest is {path} ({damage}). "

@@ -68,7 +68,7 @@ class CheckpointDirectory:
 
     def save(self, snapshot: Snapshot, step: int, position: resuming.Position | None) -> str:
         prefix = os.path.join(self._model_dir, f"model.ckpt-{step}")
-        marker = self._marker("saving", prefix)
+        marker = files.marker("saving", prefix)
         try:
             files.delete(prefix)  # Left by a run that has since been rolled back.
             storage.write(marker, "")
@@ -91,12 +91,12 @@ class CheckpointDirectory:
         surplus = list(self._written_at)[: -self._keep_max] if self._keep_max else []
         expired = [path for path in surplus if not self._keep_for_good(self._written_at.pop(path))]
         for path in expired:
-            storage.write(self._marker("deleting", path), "")
+            storage.write(files.marker("deleting", path), "")
         # The list changes first, so that it never names a checkpoint that is gone.
         listing.write_list(self._model_dir, list(self._written_at))
         for path in expired:
             files.delete(path)
-            storage.remove(self._marker("deleting", path))
+            storage.remove(files.marker("deleting", path))
         resuming.prune(self._model_dir)
 
     def _keep_for_good(self, written_at: float) -> bool:
@@ -104,6 +104,3 @@ class CheckpointDirectory:
             return False
         self._last_kept_for_good = written_at
         return True
-
-    def _marker(self, doing: str, checkpoint: str) -> str:
-        return os.path.join(self._model_dir, f".{doing}-{os.path.basename(checkpoint)}")

@@ -46,6 +46,17 @@ def is_visible(prefix: str) -> bool:
     return bool(tf.io.gfile.exists(prefix + ".index"))
 
 
+def marker(doing: str, prefix: str) -> str:
+    """The file that is there while the checkpoint is being saved or deleted."""
+    folder, name = os.path.split(prefix)
+    return os.path.join(folder, f".{doing}-{name}")
+
+
+def is_being_saved(prefix: str) -> bool:
+    """Or was, when its trainer died, or a moment ago."""
+    return bool(tf.io.gfile.exists(marker("saving", prefix))) or damage_of(prefix) is None
+
+
 def delete(prefix: str) -> None:
     for path in reversed(parts_of(prefix)):
         storage.remove(path)

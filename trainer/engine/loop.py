@@ -17,6 +17,7 @@ from tpu_trainer.engine.planning import Parts, Plan, frontier, make_plan
 from tpu_trainer.engine.program.model import Ref
 from tpu_trainer.engine.session import Session
 from tpu_trainer.engine.step import Step
+from tpu_trainer.engine.unthreaded import unthreaded
 
 _NO_LIMIT = 2**62
 _FOREVER_SECS = 1e9
@@ -129,7 +130,7 @@ class Loop:
     def compile(
         self, fetches: Fetches | None = None, feeds: Mapping[Ref, tf.Tensor] | None = None
     ) -> tuple[Plan, Any]:
-        """The plan and the concrete function that `run` would call."""
+        """The plan and the function that `run` would call."""
         watch, extra_ops = self._extras(fetches)
         fed = frozenset(feeds or ())
         key = tuple(map(Ref.of, watch)), tuple(extra_ops), fed
@@ -137,9 +138,17 @@ class Loop:
             state = self._session.state
             with tf_internals.eager():
                 plan = make_plan(state, self._step, self._parts, watch, extra_ops, fed)
-                function = state.workspace.reuse(plan, lambda: compile_loop(state.placement, plan))
+                function = state.workspace.reuse(plan, lambda: self._build(plan))
             self._variants[key] = plan, function
         return self._variants[key]
+
+    def _build(self, plan: Plan) -> Any:
+        placement = self._session.state.placement
+        function = compile_loop(placement, plan)
+        # A dataset would take the error that ends such input for its own end.
+        if plan.tuning.unthreaded and not plan.may_run_out:
+            return unthreaded(function, placement.host)
+        return function
 
     def _call(
         self, plan: Plan, function: Any, feeds: dict[Ref, tf.Tensor], limits: list[int]

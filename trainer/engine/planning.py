@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import tensorflow as tf
 
 from tpu_trainer.common.errors import UnsupportedError, UsageError
+from tpu_trainer.engine import tuning
 from tpu_trainer.engine.passes import hoisting, ordering, placing, randomness, staging
 from tpu_trainer.engine.program import reading
 from tpu_trainer.engine.program.lifting import Lifted
@@ -64,6 +65,7 @@ class Plan:
     # Ops whose position or seeded random numbers are in their kernels, where we cannot save them.
     beyond_reach: tuple[str, ...]
     may_run_out: bool  # Whether input that is no `Source`, such as a queue, may end mid-step.
+    tuning: tuning.Tuning
 
 
 class Parts:
@@ -172,6 +174,7 @@ def make_plan(
             if randomness.is_seeded(node) or node.op.startswith(other_input)
         ),
         may_run_out=any(node.op.startswith(_MAY_RUN_OUT) for node in (before or model).walk()),
+        tuning=tuning.choose(state.placement, parts.replica_ops),
     )
 
 

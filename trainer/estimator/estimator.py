@@ -136,9 +136,7 @@ class Estimator:
                 f"Only one of steps and max_steps may be set; received {steps} and {max_steps}."
             )
         steps, max_steps = _step_count("steps", steps), _step_count("max_steps", max_steps)
-        if max_steps is not None and max_steps <= checkpoints.global_step_of(
-            self.latest_checkpoint()
-        ):
+        if max_steps is not None and max_steps <= checkpoints.latest_global_step(self._model_dir):
             logger.info("Not training: %s has already reached step %d.", self._model_dir, max_steps)
             return self
         listeners = list(saving_listeners or ())

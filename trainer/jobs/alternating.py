@@ -19,7 +19,7 @@ def train_and_eval(
 ) -> dict[str, Any]:
     """Returns the last scores. A run that has already finished is evaluated once more."""
     results = Results(estimator.eval_dir())
-    step = checkpoints.global_step_of(estimator.latest_checkpoint())
+    step = checkpoints.latest_global_step(estimator.model_dir)
     while True:
         # Multiples of steps_per_eval, wherever a restart finds the run.
         target = min(step - step % steps_per_eval + steps_per_eval, train_steps)

@@ -135,7 +135,8 @@ class _Scorer:
 
     def _try(self, checkpoint: str, step: int, scored: dict[int, Any]) -> bool:
         try:
-            damage = files.damage_of(checkpoint)
+            # One that is known to be damaged is not copied again at every poll.
+            damage = files.damage_of(checkpoint) if step in self._damaged else None
             if damage is None:
                 staged = self._best.stage(checkpoint)
                 damage = files.damage_of(staged)
