@@ -26,7 +26,7 @@ COMPILE := $(UV) pip compile pyproject.toml --group dev --universal --python-ver
 	--no-header --no-annotate --quiet
 
 lock: $(UV)
-	$(COMPILE) -o requirements/default.lock
+	$(COMPILE) --extra preflight --extra ray -o requirements/default.lock
 	echo 'tensorflow==2.20.*' | $(COMPILE) -c - -o requirements/tf220.lock
 
 $(UV):

@@ -7,7 +7,6 @@ memory rises during the second step, when the weights and the compiled code are 
 """
 
 import ctypes
-import functools
 import json
 import os
 import pathlib
@@ -32,7 +31,7 @@ def step_mebibytes(reversible):
     import tensorflow as tf
 
     from tpu_trainer import ProgressHook, RunConfig, TPUConfig, TPUEstimator
-    from tpu_trainer.models.revnet import network, recipe
+    from tpu_trainer.models.revnet import recipe
 
     class Meter(ProgressHook):
         def after_steps(self, progress):
@@ -46,8 +45,8 @@ def step_mebibytes(reversible):
         batch = {"image": np.ones([BATCH, 32, 32, 3], "uint8")}, np.zeros(BATCH, "int32")
         return tf.data.Dataset.from_tensors(batch).repeat()
 
-    recipe.RevNet = functools.partial(network.RevNet, reversible=reversible)
     params = {"config": "revnet-110", "classes": 10, "learning_rate": 0.01, "train_steps": 2}
+    params["reversible"] = reversible
     meter = Meter()
     with tempfile.TemporaryDirectory() as folder:
         config = RunConfig(

@@ -14,7 +14,8 @@ import tempfile
 import psutil
 
 from tpu_trainer import ProgressHook, RunConfig, TPUEstimator
-from tpu_trainer.input import batches, decoding
+from tpu_trainer.input import batches, tables
+from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.sources.sample import open_sample
 from tpu_trainer.models import small_cnn
 
@@ -53,7 +54,7 @@ def switches(estimator, train_input_fn, eval_input_fn):
 
 
 def main():
-    split = decoding.load(open_sample().training_examples(), image_size=14)
+    split = tables.load(open_sample().examples("train"), Framing(14))
     inputs = batches.training_input_fn(split), batches.evaluation_input_fn(split)
     params = {"classes": 10, "learning_rate": 1e-3, "train_steps": 10 * USUAL_STEPS}
     report = {}

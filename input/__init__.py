@@ -1,1 +1,5 @@
-"""Image data: `sources` finds it, `decoding` loads it, and `batches` makes an `input_fn` of it."""
+"""Image data, from where it is kept to an `input_fn`.
+
+`sources` finds it, `splitting` chooses the examples, `decoding` turns them into pixels, and
+`batches` or `streaming` feeds those to a model.
+"""

@@ -1,104 +1,161 @@
-"""Makes an `input_fn` of a split.
+"""Makes an `input_fn` of a table.
 
 A batch is a pure function of its number, so the global step is the input's whole position: a run
 that stops, for an evaluation or for good, goes on with exactly the batch that was next.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tpu_trainer.input.augmentation import Augmentation, Draws
-from tpu_trainer.input.examples import Pixels, Split
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.input import decoding
+from tpu_trainer.input.augmentation import Augmentation
+from tpu_trainer.input.examples import Example, Examples, Pixels
+from tpu_trainer.input.framing import Framing
+from tpu_trainer.input.tables import Indices, Table
 
-InputFn = Callable[[Mapping[str, Any]], tf.data.Dataset]
-Batch = tuple[Pixels, NDArray[np.int32], NDArray[np.float32]]  # Images, labels and weights.
+Params = Mapping[str, Any]
+InputFn = Callable[[Params], tf.data.Dataset]
+Floats = NDArray[np.float32]
+Choice = tuple[Indices, Floats, Floats]  # A batch's rows, their weights, and their draws.
 
-_FOREVER = 2**62
-_PREFETCHED = 2
+FOREVER = 2**62
+PREFETCHED = 2
 
 
-class TrainingStream:
+class Epochs:
     """Endless epochs, each in its own order. An example's draws depend on (seed, epoch, index)."""
 
-    def __init__(self, split: Split, augmentation: Augmentation | None, seed: int) -> None:
-        self._split = split
-        self._augmentation = augmentation
+    def __init__(self, count: int, draws: int, seed: int) -> None:
+        self._count = count
+        self._draws = draws
         self._seed = seed
         self._epoch = functools.lru_cache(maxsize=2)(self._make_epoch)
 
-    def batch(self, number: int, size: int) -> Batch:
-        epochs, places = np.divmod(np.arange(number * size, (number + 1) * size), len(self._split))
+    def batch(self, number: int, size: int) -> Choice:
+        epochs, places = np.divmod(np.arange(number * size, (number + 1) * size), self._count)
         indices, draws = [], []
         for epoch in np.unique(epochs):
             order, epoch_draws = self._epoch(int(epoch))
             indices.append(order[places[epochs == epoch]])
             draws.append(epoch_draws[indices[-1]])
-        chosen = np.concatenate(indices)
-        images = self._split.images[chosen]
-        if self._augmentation:
-            images = self._augmentation(images, np.concatenate(draws))
-        return images, self._split.labels[chosen], np.ones(size, np.float32)
+        return np.concatenate(indices), np.ones(size, np.float32), np.concatenate(draws)
 
-    def _make_epoch(self, epoch: int) -> tuple[NDArray[np.int64], Draws]:
-        random, count = np.random.default_rng([self._seed, epoch]), len(self._split)
-        each = self._augmentation.draws if self._augmentation else 0
-        return random.permutation(count), random.random((count, each), np.float32)
+    def _make_epoch(self, epoch: int) -> tuple[Indices, Floats]:
+        random = np.random.default_rng([self._seed, epoch])
+        order = random.permutation(self._count)
+        return order, random.random((self._count, self._draws), np.float32)
 
 
 def training_input_fn(
-    split: Split, augmentation: Augmentation | None = None, seed: int = 0
+    table: Table, augmentation: Augmentation | None = None, seed: int = 0
 ) -> InputFn:
-    """Gives `({"image": uint8, "weight": 1}, label)`, one batch for each global step."""
-    stream = TrainingStream(split, augmentation, seed)
+    """Gives `({"image": uint8, "weight": 1}, label)`, one batch for each global step.
 
-    def input_fn(params: Mapping[str, Any]) -> tf.data.Dataset:
-        first = tf.compat.v1.train.get_or_create_global_step().read_value()
-        numbers = tf.data.Dataset.range(first, _FOREVER)
-        return _dataset(numbers, stream.batch, split, params["batch_size"])
-
-    return input_fn
-
-
-def evaluation_input_fn(split: Split) -> InputFn:
-    """Gives each example once, in order. Rows of weight 0 fill the last batch.
-
-    The other rows weigh a little over 1, so that the mean over all rows, which is what an
-    estimator reports as its loss, is the mean over the examples.
+    Each of several hosts gives its own part of the same batch.
     """
-    count = len(split)
+    epochs = Epochs(len(table.labels), augmentation.draws if augmentation else 0, seed)
 
-    def batch(number: int, size: int) -> Batch:
-        places = np.arange(number * size, (number + 1) * size)
-        weights = (places < count) * ((count + -count % size) / count)
-        chosen = np.minimum(places, count - 1)
-        return split.images[chosen], split.labels[chosen], weights.astype(np.float32)
-
-    def input_fn(params: Mapping[str, Any]) -> tf.data.Dataset:
-        size = params["batch_size"]
-        return _dataset(tf.data.Dataset.range(-(-count // size)), batch, split, size)
+    def input_fn(params: Params) -> tf.data.Dataset:
+        host, hosts = share_of(params)
+        first = tf.compat.v1.train.get_or_create_global_step().read_value()
+        numbers = tf.data.Dataset.range(first * hosts + host, FOREVER, hosts)
+        return _dataset(numbers, epochs.batch, table, params, augmentation)
 
     return input_fn
+
+
+def evaluation_input_fn(table: Table) -> InputFn:
+    """Gives each example once, in order. Rows of weight 0 fill the last batch."""
+    count = len(table.labels)
+
+    def batch(number: int, size: int) -> Choice:
+        places = np.arange(number * size, (number + 1) * size)
+        weights = ((places < count) * evaluation_weight(count, size)).astype(np.float32)
+        return np.minimum(places, count - 1), weights, np.empty((size, 0), np.float32)
+
+    def input_fn(params: Params) -> tf.data.Dataset:
+        host, hosts = share_of(params)
+        numbers = tf.data.Dataset.range(host, -(-count // params["batch_size"]), hosts)
+        return _dataset(numbers, batch, table, params)
+
+    return input_fn
+
+
+def prediction_input_fn(
+    examples: Examples, frame: Framing, note: Callable[[Example], None]
+) -> InputFn:
+    """Decodes as it goes. `note` hears of each image that is given, in their order."""
+
+    def images() -> Iterator[Pixels]:
+        for example, image in decoding.usable(examples, frame, "Predicting"):
+            note(example)
+            yield image
+
+    def input_fn(params: Params) -> tf.data.Dataset:
+        one = tf.TensorSpec([frame.size, frame.size, 3], tf.uint8)
+        rows = tf.data.Dataset.from_generator(images, output_signature=one)
+        return tf.data.Dataset.zip({"image": rows.batch(params["batch_size"])}).prefetch(PREFETCHED)
+
+    return input_fn
+
+
+def blank_input_fn(image_size: int) -> InputFn:
+    """Black images of class 0, for when only the shapes matter."""
+
+    def input_fn(params: Params) -> tf.data.Dataset:
+        share_of(params)  # Any share of these is as good as another.
+        row = {"image": tf.zeros([image_size, image_size, 3], tf.uint8), "weight": 1.0}, 0
+        return tf.data.Dataset.from_tensors(row).repeat().batch(params["batch_size"], True)
+
+    return input_fn
+
+
+def evaluation_weight(count: int, batch_size: int) -> float:
+    """A little over 1, so that an estimator's loss, a mean over all rows, is the examples' mean."""
+    return (count + -count % batch_size) / count
+
+
+def share_of(params: Params) -> tuple[int, int]:
+    """Which of how many calls of `input_fn` this is."""
+    context = params.get("context")
+    index, count = context.current_input_fn_deployment()[1:3] if context else (0, 1)
+    return index, count
 
 
 def _dataset(
-    numbers: tf.data.Dataset, batch: Callable[[int, int], Batch], split: Split, size: int
+    numbers: tf.data.Dataset,
+    choose: Callable[[int, int], Choice],
+    table: Table,
+    params: Params,
+    augmentation: Augmentation | None = None,
 ) -> tf.data.Dataset:
+    if getattr(params.get("context"), "is_remote", False):
+        raise UsageError(
+            "A named TPU or a pod reads its input itself, and can read only TFRecords. Write them "
+            "with `tpu-trainer data convert --output_dir=gs://...`, and use that as --data_dir."
+        )
+    size, (key, dtype, shape) = params["batch_size"], table.feature
+
+    def gather(number: np.int64) -> tuple[NDArray[Any], ...]:
+        indices, weights, draws = choose(int(number), size)
+        values, is_read = table.rows(indices)
+        return values, table.labels[indices].astype(np.int32), weights * is_read, draws
+
     # The images stay in Python: as constants they would be copied into every graph and checkpoint.
     def fetch(number: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        images, labels, weights = tf.numpy_function(
-            lambda n: batch(int(n), size),
-            [number],
-            [tf.uint8, tf.int32, tf.float32],
-            stateful=False,
-        )
-        images.set_shape([size, *split.images.shape[1:]])
+        dtypes = [tf.as_dtype(dtype), tf.int32, tf.float32, tf.float32]
+        values, labels, weights, draws = tf.numpy_function(gather, [number], dtypes, stateful=False)
+        values.set_shape([size, *shape])
         labels.set_shape([size])
         weights.set_shape([size])
-        return {"image": images, "weight": weights}, labels
+        if augmentation:
+            values = augmentation(values, tf.ensure_shape(draws, [size, augmentation.draws]))
+        return {key: values, "weight": weights}, labels
 
-    return numbers.map(tf.autograph.experimental.do_not_convert(fetch)).prefetch(_PREFETCHED)
+    return numbers.map(tf.autograph.experimental.do_not_convert(fetch)).prefetch(PREFETCHED)

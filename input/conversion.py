@@ -1,43 +1,125 @@
-"""Writes any source in the TFRecord layout."""
+"""Writes any source as sharded TFRecords."""
 
+import io
+import itertools
+import math
 import os
 import uuid
+from collections.abc import Iterator
 
+import numpy as np
 import tensorflow as tf
+from PIL import Image
 
+from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.input import decoding
-from tpu_trainer.input.examples import Source, Split, hold_out
+from tpu_trainer.input.examples import NO_LABEL, Example, Examples, Pixels, Source
+from tpu_trainer.input.framing import Framing
+from tpu_trainer.input.record_files import Record
 from tpu_trainer.input.sources import files, records
+from tpu_trainer.input.splitting import hold_out
+
+_SHARD_BYTES = 200 * 2**20
+_SMALL_SIDE = 32  # Images this small are written as the 2018 RevNet script reads them.
+_SAMPLED = 32
 
 
-def convert(source: Source, output_dir: str, image_size: int) -> tuple[str, dict[str, int]]:
-    """Writes `output_dir/<dataset>/`. Returns that folder, and the examples in each split."""
+def convert(
+    source: Source, output_dir: str, image_size: int | None = None, shards: int | None = None
+) -> tuple[str, dict[str, int]]:
+    """Writes `output_dir/<dataset>/`. Returns that folder, and the examples in each split.
+
+    With `image_size` images are raw squares. Without it, photographs keep their own files.
+    """
     folder = os.path.join(output_dir, source.name)
     if os.path.isfile(output_dir) or os.path.isfile(folder) or files.entries(folder):
         raise UsageError(
             f"Converting overwrites nothing, and {folder} is taken. Delete it, or choose another "
             "--output_dir."
         )
-    splits = _decoded_splits(source, image_size)
+    splits = _splits_of(source)
+    sample = _sample_of(next(iter(splits.values())))
+    if image_size is None and all(max(image.shape[:2]) <= _SMALL_SIDE for _, image in sample):
+        image_size = _SMALL_SIDE
+    frame = Framing(image_size) if image_size else None
+    if frame and {"train", "validation"} <= splits.keys() and "train_all" not in splits:
+        splits["train_all"] = [*splits["train"], *splits["validation"]]
+    typical = 3 * frame.size**2 if frame else np.mean([len(_file_of(*each)) for each in sample])
+
     # The files get their names last, so that a conversion that is cut short is not taken for data.
-    draft = f".{uuid.uuid4().hex}.partial"
+    drafts: dict[str, str] = {}
+    counts = {}
     tf.io.gfile.makedirs(folder)
-    for split, parts in splits.items():
-        records.write_split(os.path.join(folder, f".{split}{draft}"), parts)
-    records.write_description(folder, source.class_names)
-    for split in splits:
-        tf.io.gfile.rename(
-            os.path.join(folder, f".{split}{draft}"), records.split_path(folder, split)
-        )
-    return folder, {split: sum(map(len, parts)) for split, parts in splits.items()}
+    try:
+        for split, examples in splits.items():
+            count = min(shards or math.ceil(len(examples) * typical / _SHARD_BYTES), len(examples))
+            paths = [records.shard_path(folder, split, index, count) for index in range(count)]
+            drafts |= {path: os.path.join(folder, f".{uuid.uuid4().hex}.partial") for path in paths}
+            rows = _records(
+                _mixed(examples) if split.startswith("train") else examples, frame, split
+            )
+            counts[split] = _write([drafts[path] for path in paths], rows, len(examples))
+        records.write_description(folder, source)
+        for path, draft in drafts.items():
+            tf.io.gfile.rename(draft, path)
+    finally:
+        for draft in drafts.values():
+            storage.remove(draft)
+    return folder, counts
 
 
-def _decoded_splits(source: Source, image_size: int) -> dict[str, list[Split]]:
-    examples = {split: source.examples(split) for split in source.splits}
-    if "train" in examples and examples.keys().isdisjoint({"validation", "train_all"}):
-        examples["train"], examples["validation"] = hold_out(examples["train"])
-    splits = {split: [decoding.load(each, image_size)] for split, each in examples.items() if each}
-    if "train" in splits:
-        splits.setdefault("train_all", splits["train"] + splits.get("validation", []))
-    return {split: splits[split] for split in records.SPLITS if split in splits}
+def _splits_of(source: Source) -> dict[str, Examples]:
+    splits = {split: source.examples(split) for split in source.splits}
+    if "train" in splits and splits.keys().isdisjoint({"validation", "train_all"}):
+        splits["train"], splits["validation"] = hold_out(splits["train"])
+    if source.unlabelled:
+        splits["unlabelled"] = source.unlabelled()
+    return {split: examples for split, examples in splits.items() if examples}
+
+
+def _sample_of(examples: Examples) -> list[tuple[Example, Pixels]]:
+    some = examples[:_SAMPLED]
+    pairs = zip(some, decoding.decode_all(some, None), strict=True)
+    return [(example, image) for example, image in pairs if not isinstance(image, Exception)]
+
+
+def _mixed(examples: Examples) -> Examples:
+    """A stream shuffles only a few thousand at once, too few for images sorted by class."""
+    if isinstance(examples[0].read, Record):
+        return examples
+    return [examples[index] for index in np.random.default_rng(0).permutation(len(examples))]
+
+
+def _records(examples: Examples, frame: Framing | None, split: str) -> Iterator[bytes]:
+    for example, image in decoding.usable(examples, frame, f"Writing {split}"):
+        record = tf.train.Example()
+        features = record.features.feature
+        content = image.transpose(2, 0, 1).tobytes() if frame else _file_of(example, image)
+        features["image"].bytes_list.value.append(content)
+        if example.label != NO_LABEL:
+            features["label"].int64_list.value.append(example.label)
+        if example.id:
+            features["image_id"].bytes_list.value.append(example.id.encode(errors="replace"))
+        yield record.SerializeToString(deterministic=True)
+
+
+def _file_of(example: Example, image: Pixels) -> bytes:
+    """Its own file if every TensorFlow reads that, and else its pixels as a PNG."""
+    content = example.read()
+    if isinstance(content, bytes) and content.startswith((b"\xff\xd8\xff", b"\x89PNG")):
+        return content
+    written = io.BytesIO()
+    Image.fromarray(image).save(written, "PNG")
+    return written.getvalue()
+
+
+def _write(paths: list[str], rows: Iterator[bytes], most: int) -> int:
+    written = 0
+    for index, path in enumerate(paths):
+        share = None if path == paths[-1] else (index + 1) * most // len(paths) - written
+        with tf.io.TFRecordWriter(path) as writer:
+            for row in itertools.islice(rows, share):
+                writer.write(row)
+                written += 1
+    return written

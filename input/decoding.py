@@ -1,63 +1,131 @@
-"""Decodes and resizes a split's images, once."""
+"""Reads examples into framed pixels. One that cannot be decoded is skipped, counted and named."""
 
+import concurrent.futures
+import functools
 import io
+import itertools
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UsageError
-from tpu_trainer.common.log import logger
-from tpu_trainer.input.examples import Example, Pixels, Split
+from tpu_trainer.common.log import logger, some_of
+from tpu_trainer.input.examples import Example, Examples, Pixels
+from tpu_trainer.input.framing import Framing
+from tpu_trainer.input.record_files import Record
 
-# What Pillow raises for a file that is cut short, is no image, or would fill the memory.
-_UNDECODABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+MOST_PIXELS = 89_000_000  # Pillow starts to warn just above this.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+
+# What Pillow raises for a file that is cut short, or is no image.
+_UNDECODABLE = (OSError, SyntaxError, ValueError, EOFError)
 _MOST_NAMED = 10
+_CHUNK = 64
+_WORTH_A_THREAD_SECS = 0.001
 
 
-def load(examples: Sequence[Example], image_size: int) -> Split:
-    """Holds the images in memory as RGB squares. Undecodable ones are named and left out."""
-    _check_fits(len(examples), image_size)
-    images = np.empty((len(examples), image_size, image_size, 3), np.uint8)
-    labels: list[int] = []
-    skipped = []
-    for example in tqdm(examples, "Decoding", unit=" images", leave=False, disable=None, delay=1):
-        try:
-            images[len(labels)] = decode(example.read(), image_size)
-        except _UNDECODABLE:
-            skipped.append(example.name)
-        else:
-            labels.append(example.label)
-    named = ", ".join(skipped[:_MOST_NAMED]) + ", ..." * (len(skipped) > _MOST_NAMED)
-    if not labels:
-        raise UsageError(f"Images must be {', '.join(_FORMATS)}; none could be decoded: {named}")
-    if skipped:
-        logger.warning("Skipped %d images that cannot be decoded: %s", len(skipped), named)
-    return Split(images[: len(labels)], np.array(labels, np.int32))
+class TooLargeError(UsageError):
+    pass
 
 
-def decode(content: bytes | Pixels, size: int) -> Pixels:
+def open_image(content: bytes, name: str) -> Image.Image:
+    """Reads only the header, so that a huge image is refused at once."""
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        size = f"{image.width:,} by {image.height:,}"
+        if image.width * image.height <= MOST_PIXELS:
+            return image
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        size = "far larger"
+    raise TooLargeError(
+        f"An image may have at most {MOST_PIXELS:,} pixels; {name} is {size}. Shrink or remove it."
+    )
+
+
+def to_rgb(content: bytes | Pixels, name: str) -> Pixels:
     image: Image.Image
     if isinstance(content, bytes):
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image = open_image(content, name)
         ImageOps.exif_transpose(image, in_place=True)
-    elif content.shape == (size, size, 3):
+    elif content.shape[2:] == (3,):
         return content
     else:
         image = Image.fromarray(content[..., 0] if content.shape[2:] == (1,) else content)
     if image.mode.startswith("I;16"):  # Pillow would clip these to white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _check_fits(count: int, size: int) -> None:
-    needed = count * size * size * 3
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory:
-        raise UsageError(
-            f"Decoded images must fit in the {memory / 2**30:.0f} GiB of memory; {count} at "
-            f"{size} px need {needed / 2**30:.0f} GiB. Lower --image_size."
-        )
+def decode_all(examples: Examples, framing: Framing | None) -> Iterator[Pixels | Exception]:
+    """Each image, in order, or what is wrong with it. Without `framing` it keeps its size."""
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        for start in range(0, len(examples), _CHUNK):
+            chunk = examples[start : start + _CHUNK]
+            # A file of records can be read only from front to back, so not by the threads.
+            readers = [
+                each.read.now() if isinstance(each.read, Record) else each.read for each in chunk
+            ]
+            started = time.perf_counter()
+            first = _decode(readers[0], chunk[0].name, framing)
+            is_slow = time.perf_counter() - started > _WORTH_A_THREAD_SECS
+            yield first
+            names = [each.name for each in chunk[1:]]
+            yield from (pool.map if is_slow else map)(
+                _decode, readers[1:], names, itertools.repeat(framing)
+            )
+
+
+def usable(
+    examples: Examples, framing: Framing | None, doing: str = "Decoding"
+) -> Iterator[tuple[Example, Pixels]]:
+    """Those that can be decoded, with a progress bar, and at the end a warning about the rest."""
+    skipped = []
+    with progress_bar(doing, len(examples)) as bar:
+        for example, image in zip(examples, decode_all(examples, framing), strict=True):
+            bar.update()
+            if isinstance(image, TooLargeError):
+                raise image
+            if isinstance(image, Exception):
+                skipped.append(example.name)
+            else:
+                yield example, image
+    named = some_of(skipped, _MOST_NAMED)
+    if skipped and len(skipped) == len(examples):
+        raise UsageError(f"Images must be {', '.join(FORMATS)}; none could be decoded: {named}")
+    if skipped:
+        logger.warning("Skipped %d images that cannot be decoded: %s", len(skipped), named)
+
+
+def progress_bar(doing: str, total: int) -> "tqdm[Any]":
+    """Shown only on a terminal."""
+    return tqdm(desc=doing, total=total, unit=" images", leave=False, disable=None, delay=1)
+
+
+def _decode(
+    read: Callable[[], bytes | Pixels], name: str, framing: Framing | None
+) -> Pixels | Exception:
+    try:
+        image = to_rgb(read(), name)
+    except TooLargeError as error:
+        return error
+    except UsageError:  # Its whole file is damaged.
+        raise
+    except _UNDECODABLE as error:
+        return error
+    if framing is None or not framing.changes(image.shape):
+        return image
+    with tf_internals.eager(), tf.device("CPU:0"):
+        return np.asarray(_compiled(framing)(image))
+
+
+@functools.cache
+def _compiled(framing: Framing) -> Any:
+    any_image = tf.TensorSpec([None, None, 3], tf.uint8)
+    return tf.function(framing.__call__, autograph=False).get_concrete_function(any_image)

@@ -1,6 +1,5 @@
-"""A data set as it is found, and a split as it is held once decoded."""
+"""A data set as it is found: its examples are named and labelled, but not yet read."""
 
-import collections
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,91 +10,67 @@ from tpu_trainer.common.errors import UsageError
 
 Pixels = NDArray[np.uint8]
 
-_HELD_OUT_SHARE = 5  # One example in this many.
+MOST_CLASSES = 100_000
+NO_LABEL = -(2**63)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Example:
-    name: str  # Says where it is, in messages.
+    name: str  # Says where it is, in messages. No two have the same.
     label: int
     read: Callable[[], bytes | Pixels]  # An image file's contents, or [height, width, channels].
+    id: str = ""  # What predictions call it, if not by its name.
 
 
-@dataclasses.dataclass(frozen=True)
-class Split:
-    images: Pixels  # [examples, size, size, 3]
-    labels: NDArray[np.int32]
-
-    def __len__(self) -> int:
-        return len(self.labels)
+Examples = Sequence[Example]
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A data set. Its splits are among `train`, `validation`, `train_all` and `test`."""
+    """A data set. Most have splits among `train`, `validation`, `train_all` and `test`."""
 
     name: str
     location: str
     class_names: Sequence[str]
-    splits: Mapping[str, Callable[[], Sequence[Example]]]
+    splits: Mapping[str, Callable[[], Examples]]
+    unlabelled: Callable[[], Examples] | None = None  # A competition's test images.
+    labels_are_names: bool = False  # Whether the data gives labels as text, as predictions should.
+    is_shuffled: bool = False  # Whether any stretch of a split is a fair sample of it.
+    # Expressions for training, evaluation and test, where the data set has a custom.
+    usual_splits: tuple[str, str, str] | None = None
 
-    def examples(self, split: str) -> Sequence[Example]:
+    def __post_init__(self) -> None:
+        check_class_count(len(self.class_names), self.location)
+
+    def examples(self, split: str) -> Examples:
         examples = self.splits[split]()
         if not examples:
             raise UsageError(f"The {split} split of {self.location} must hold images; it is empty.")
         classes = len(self.class_names)
         for example in examples:
             if not 0 <= example.label < classes:
+                label = "none" if example.label == NO_LABEL else example.label
                 raise UsageError(
-                    f"Labels must be from 0 to {classes - 1}; {example.name} has {example.label}. "
-                    "Check that --dataset names this data."
+                    f"Labels must be from 0 to {classes - 1}; {example.name} has {label}. "
+                    "Correct it, or the list of classes, or --dataset."
                 )
         return examples
 
-    def training_examples(self) -> Sequence[Example]:
-        if "train_all" in self.splits and "test" in self.splits:
-            return self.examples("train_all")
-        examples = self.examples(self._training_split())
-        return examples if self._evaluation_split() else hold_out(examples)[0]
 
-    def evaluation_examples(self) -> Sequence[Example]:
-        """Never any that `training_examples` gives."""
-        split = self._evaluation_split()
-        if split:
-            return self.examples(split)
-        held_out = hold_out(self.examples(self._training_split()))[1]
-        if not held_out:
-            raise UsageError(
-                f"Evaluation needs a test folder, or {_HELD_OUT_SHARE} images in some class so as "
-                f"to hold one out; {self.location} has neither."
-            )
-        return held_out
-
-    def _training_split(self) -> str:
-        for split in ("train", "train_all"):
-            if split in self.splits:
-                return split
+def check_class_count(count: int, where: str) -> None:
+    if count > MOST_CLASSES:
         raise UsageError(
-            f"Training needs a train split; {self.location} has only {', '.join(self.splits)}."
+            f"A data set may have at most {MOST_CLASSES:,} classes; {where} has {count:,}. "
+            "Number the classes from 0, without gaps."
         )
 
-    def _evaluation_split(self) -> str | None:
-        # train_all contains the validation examples.
-        may_validate = "train_all" not in self.splits or (
-            "train" in self.splits and "test" not in self.splits
-        )
-        wanted = ("validation", "test") if may_validate else ("test",)
-        return next((split for split in wanted if split in self.splits), None)
 
-
-def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
-    """Sets aside every fifth example of each class. Returns the rest, then those."""
-    seen: collections.Counter[int] = collections.Counter()
-    parts: tuple[list[Example], list[Example]] = [], []
-    for example in examples:
-        seen[example.label] += 1
-        parts[seen[example.label] % _HELD_OUT_SHARE == 0].append(example)
-    return parts
+def numbered_classes(examples: Examples) -> list[str]:
+    """For data that names none: as many classes as its highest label calls for."""
+    highest = max(examples, key=lambda each: each.label, default=None)
+    count = 0 if highest is None else highest.label + 1
+    check_class_count(count, f"the label of {highest and highest.name} means that it")
+    return [str(label) for label in range(max(count, 1))]
 
 
 def from_arrays(where: str, images: Pixels, labels: Sequence[int]) -> list[Example]:

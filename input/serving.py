@@ -1,17 +1,27 @@
 """What an exported recipe takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from tpu_trainer import ServingInputReceiver
+from tpu_trainer.input import framing
 
 
-def pixels_receiver_fn(image_size: int) -> Callable[[], ServingInputReceiver]:
-    """`image` is a batch of RGB images in uint8, already of the size that the model trained on."""
+def encoded_images_receiver_fn(
+    frame: framing.Framing, class_names: Sequence[str]
+) -> Callable[[], ServingInputReceiver]:
+    """`image_bytes` is a batch of image files, of any sizes. They are framed as in training."""
 
     def receiver_fn() -> ServingInputReceiver:
-        inputs = {"image": tf.compat.v1.placeholder(tf.uint8, [None, image_size, image_size, 3])}
-        return ServingInputReceiver(inputs, inputs)
+        # TensorFlow Serving's REST API reads base64 for an input whose name ends in _bytes.
+        files = tf.compat.v1.placeholder(tf.string, [None], name="image_bytes")
+        images = tf.map_fn(
+            tf.autograph.experimental.do_not_convert(lambda each: frame(framing.decode(each))),
+            files,
+            fn_output_signature=tf.TensorSpec([frame.size, frame.size, 3], tf.uint8),
+        )
+        names = tf.constant([name.encode(errors="backslashreplace") for name in class_names])
+        return ServingInputReceiver({"image": images, "class_names": names}, {"image_bytes": files})
 
     return receiver_fn

@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 from tpu_trainer import ModeKeys, TPUEstimatorSpec
+from tpu_trainer.input.augmentation import ShiftFlip
 from tpu_trainer.models import classification
 from tpu_trainer.models.classification import Features, Params
 
@@ -32,6 +33,10 @@ def network(classes: int) -> keras.Model:
     )
 
 
+def augmentation(params: Params) -> ShiftFlip:
+    return ShiftFlip(fraction=0.1)
+
+
 def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> TPUEstimatorSpec:
     classification.use_precision(params)
     images = tf.cast(features["image"], tf.float32)
@@ -39,6 +44,6 @@ def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -
     if mode != ModeKeys.TRAIN:
         return classification.inference_spec(mode, features, labels, logits)
 
-    loss = tf.reduce_mean(classification.cross_entropy(labels, logits))
+    loss = classification.mean_loss(features, labels, logits)
     rate = keras.optimizers.schedules.InverseTimeDecay(params["learning_rate"], 1, _RATE_DECAY)
     return classification.training_spec(loss, keras.optimizers.RMSprop(rate))

@@ -12,6 +12,8 @@ from tpu_trainer import CrossShardOptimizer, ModeKeys, PredictOutput, TPUEstimat
 Features = Mapping[str, tf.Tensor]
 Params = Mapping[str, Any]
 
+LEARNING_RATE = "learning_rate"  # A collection.
+
 
 def use_precision(params: Params) -> None:
     """Sets how the layers of this trace compute. Their weights stay in float32."""
@@ -24,21 +26,36 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.cast(logits, tf.float32))
 
 
-def training_spec(loss: tf.Tensor, optimizer: Any) -> TPUEstimatorSpec:
-    train_op = CrossShardOptimizer(optimizer).minimize(loss, v1.train.get_global_step())
+def mean_loss(features: Features, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """Rows whose `features["weight"]` is 0 only fill a batch."""
+    return tf.reduce_mean(cross_entropy(labels, logits) * features.get("weight", 1.0))
+
+
+def training_spec(loss: tf.Tensor, optimizer: Any, rate: Any = None) -> TPUEstimatorSpec:
+    """`rate` is for the run's records. A Keras optimizer tells its own."""
+    step = v1.train.get_global_step()
+    v1.add_to_collection(
+        LEARNING_RATE, tf.convert_to_tensor(optimizer.learning_rate if rate is None else rate)
+    )
+    for variable in v1.global_variables():  # Before the optimizer adds its own.
+        if variable.dtype.is_floating:
+            v1.add_to_collection(v1.GraphKeys.MODEL_VARIABLES, variable)
+    train_op = CrossShardOptimizer(optimizer).minimize(loss, step)
     return TPUEstimatorSpec(ModeKeys.TRAIN, loss=loss, train_op=train_op)
 
 
 def inference_spec(
     mode: str, features: Features, labels: tf.Tensor | None, logits: tf.Tensor
 ) -> TPUEstimatorSpec:
-    """Evaluates or predicts. Rows whose `features["weight"]` is 0 only pad a batch."""
+    """Evaluates or predicts. An export's `features` also have the `class_names`."""
     classes = tf.argmax(logits, axis=1, output_type=tf.int32)
     if mode == ModeKeys.PREDICT:
         outputs = {"classes": classes, "probabilities": tf.nn.softmax(tf.cast(logits, tf.float32))}
+        if "class_names" in features:
+            outputs["class_names"] = tf.gather(features["class_names"], classes)
         return TPUEstimatorSpec(mode, outputs, export_outputs={"classify": PredictOutput(outputs)})
     weights = features.get("weight", tf.ones_like(classes, tf.float32))
-    loss = tf.reduce_mean(cross_entropy(labels, logits) * weights)
+    loss = mean_loss(features, labels, logits)
     return TPUEstimatorSpec(mode, loss=loss, eval_metrics=(_metrics, [labels, classes, weights]))
 
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 from tpu_trainer import ModeKeys, TPUEstimatorSpec
+from tpu_trainer.input.augmentation import ShiftFlip
 from tpu_trainer.models import classification
 from tpu_trainer.models.classification import Features, Params
 
@@ -25,12 +26,16 @@ def network(classes: int) -> keras.Model:
     )
 
 
+def augmentation(params: Params) -> ShiftFlip:
+    return ShiftFlip(fraction=0.1)
+
+
 def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> TPUEstimatorSpec:
     classification.use_precision(params)
     logits = network(params["classes"])(tf.cast(features["image"], tf.float32))
     if mode != ModeKeys.TRAIN:
         return classification.inference_spec(mode, features, labels, logits)
 
-    loss = tf.reduce_mean(classification.cross_entropy(labels, logits))
+    loss = classification.mean_loss(features, labels, logits)
     rate = keras.optimizers.schedules.CosineDecay(params["learning_rate"], params["train_steps"])
     return classification.training_spec(loss, keras.optimizers.Adam(rate))

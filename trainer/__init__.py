@@ -15,6 +15,7 @@ def __getattr__(name: str) -> Any:
     # imported. `from tpu_trainer import cli` asks here too, and must not load it.
     is_private = name.startswith("_") and name != "__all__"
     if not is_private and importlib.util.find_spec(f"{__name__}.{name}") is None:
+        importlib.import_module(f"{__name__}.machine.runtime").prepare()
         api = importlib.import_module(f"{__name__}.api")
         if name == "__all__" or name in api.__all__:
             return getattr(api, name)

@@ -1,36 +1,60 @@
 """Recognises a data set from its name, or from what is in its folder."""
 
+import dataclasses
 import os
 
 import tensorflow as tf
 
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.input.examples import Source
-from tpu_trainer.input.sources import cifar, class_folders, files, records
+from tpu_trainer.input.sources import (
+    catalog,
+    cifar,
+    class_folders,
+    files,
+    label_sheets,
+    layout,
+    records,
+    sample,
+)
 
 DEFAULT_DATASET = "cifar-10"
 
-_RECOGNIZERS = (records.recognize, cifar.recognize, class_folders.recognize)
+_RECOGNIZERS = (
+    catalog.recognize,
+    records.recognize,
+    cifar.recognize,
+    label_sheets.recognize,
+    class_folders.recognize,
+)
 
 
 def open_source(data_dir: str | None, dataset: str | None) -> Source:
     """Looks in `data_dir/dataset`, then in `data_dir`; without one, asks TensorFlow Datasets."""
+    if data_dir is None and dataset == sample.NAME:
+        return sample.open_sample()
     if data_dir is None:
-        from tpu_trainer.input.sources import catalog  # Slow to import.
-
         return catalog.open_dataset(dataset or DEFAULT_DATASET)
+    source = find_source(data_dir, dataset)
+    if source is None:
+        raise UsageError(
+            f"--data_dir must hold {dataset or 'a data set'}: <class>/*.jpg folders, images and a "
+            "train.csv, TFRecords, a prepared TensorFlow Datasets folder or an official CIFAR "
+            f"archive. None of these is in {data_dir!r}."
+        )
+    return source
+
+
+def find_source(data_dir: str, dataset: str | None) -> Source | None:
     check_data_dir(data_dir)
     for place in _places(data_dir, dataset):
         for recognize in _RECOGNIZERS:
             source = recognize(place, dataset)
             if source is not None:
                 cifar.check_class_count(dataset, source)
-                return source
-    wanted = "a data set" if dataset is None else dataset
-    raise UsageError(
-        f"--data_dir must hold {wanted}: train/<class>/*.jpg folders, an official CIFAR archive, "
-        f"or <dataset>/train.tfrecords. None of these is in {data_dir!r}."
-    )
+                unlabelled = source.unlabelled or layout.loose_test_images(place, source)
+                return dataclasses.replace(source, unlabelled=unlabelled)
+    return None
 
 
 def check_data_dir(data_dir: str) -> None:
@@ -43,6 +67,8 @@ def _places(data_dir: str, dataset: str | None) -> list[str]:
         return [data_dir]
     inside = files.subfolders(data_dir)
     name = dataset or (inside[0] if len(inside) == 1 else DEFAULT_DATASET)
-    if name in inside and not class_folders.is_split_folder(name):
-        return [os.path.join(data_dir, name), data_dir]
+    if name in inside and not layout.split_of_folder(name):
+        places = [os.path.join(data_dir, name), data_dir]
+        # A sheet or records beside a lone folder of images describe that folder.
+        return places[::-1] if label_sheets.sheets_in(data_dir) and not dataset else places
     return [data_dir]

@@ -69,7 +69,7 @@ def recognize(place: str, dataset: str | None) -> Source | None:
         split: functools.partial(_examples, path, name, members, batches)
         for split, batches in _BATCHES[name].items()
     }
-    return Source(name, path, _class_names(path, name, members), splits)
+    return Source(name, path, _class_names(path, name, members), splits, is_shuffled=True)
 
 
 def _members(path: str) -> dict[str, bytes]:

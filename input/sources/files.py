@@ -1,5 +1,6 @@
 """Lists and reads files, locally or in Cloud Storage, passing over hidden ones."""
 
+import codecs
 import os
 import pathlib
 
@@ -12,7 +13,11 @@ def entries(folder: str) -> list[str]:
     """The names in a folder, sorted. A file has none."""
     if not tf.io.gfile.isdir(folder):
         return []
-    return [name for name in storage.names_in(folder) if not name.startswith((".", "__MACOSX"))]
+    return [
+        name
+        for name in storage.names_in(folder)
+        if not name.startswith((".", "__MACOSX", "@eaDir", "~$"))
+    ]
 
 
 def subfolders(folder: str) -> list[str]:
@@ -27,6 +32,17 @@ def read(path: str) -> bytes:
             return bytes(file.read())
     except tf.errors.OpError as error:
         raise OSError(error.message) from None
+
+
+def read_text(path: str) -> str:
+    """UTF-8, or UTF-16 with its mark, or what Excel writes on Western Windows."""
+    content = read(path)
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")
 
 
 def base_name(path: str) -> str:

@@ -1,108 +1,116 @@
-"""`{train,validation,train_all,test}.tfrecords`, the layout of TensorFlow's RevNet example.
+"""A folder of TFRecord files, whose names say which split each belongs to.
 
-Each record has `image`, the raw bytes of a square RGB image with channels first, and `label`.
 Beside the files that we write, `dataset.json` names the classes.
 """
 
-import contextlib
+import collections
 import functools
-import math
 import os
-from collections.abc import Iterator, Sequence
+import random
+import re
+from collections.abc import Callable, Sequence
 
-import numpy as np
-import tensorflow as tf
-from google.protobuf.message import DecodeError
+from tpu_trainer.common import json_files
+from tpu_trainer.common.log import logger
+from tpu_trainer.input.examples import Example, Examples, Source, numbered_classes
+from tpu_trainer.input.record_files import RecordFile
+from tpu_trainer.input.sources import cifar, files, layout
 
-from tpu_trainer.common import json_files, tf_internals
-from tpu_trainer.common.errors import UsageError
-from tpu_trainer.input.examples import Example, Pixels, Source, Split
-from tpu_trainer.input.sources import cifar, files
-
-SPLITS = ("train", "validation", "train_all", "test")
 FORMAT_VERSION = 1
 _DESCRIPTION = "dataset.json"
-_MOST_CLASSES = 100_000
+_NAME = re.compile(r".*(\.tfrec(ords?)?|-\d{5}-of-\d{5})(\.gz|\.gzip)?")
+_KAGGLES_COUNT = re.compile(r".*\d-(\d+)\.tfrec(\.gz)?")  # As in ld_train00-1338.tfrec.
+_HELD_OUT_FILES = 0.2
 
 
-def split_path(folder: str, split: str) -> str:
-    return os.path.join(folder, f"{split}.tfrecords")
+def is_record_file(name: str) -> bool:
+    return bool(_NAME.fullmatch(name.lower()))
 
 
-def recognize(folder: str, dataset: str | None) -> Source | None:
-    splits = {
-        split: functools.cache(functools.partial(read_split, split_path(folder, split)))
-        for split in SPLITS
-        if tf.io.gfile.exists(split_path(folder, split))
-    }
-    if not splits:
+def shard_path(folder: str, split: str, index: int = 0, count: int = 1) -> str:
+    return os.path.join(folder, f"{split}{f'-{index:05}-of-{count:05}' * (count > 1)}.tfrecords")
+
+
+def recognize(place: str, dataset: str | None) -> Source | None:
+    paths = _paths_by_split(place)
+    if not paths:
+        return None
+    folder = os.path.dirname(place) if is_record_file(place) and not files.entries(place) else place
+    if paths.keys().isdisjoint({"validation", "train_all"}):
+        paths |= _hold_out_kaggles_files(paths.get("train", []))
+    readers = {split: reader_of(each) for split, each in paths.items()}
+    unlabelled = readers.pop("unlabelled", None)
+    if "test" in readers and not _has_labels(paths["test"]):
+        unlabelled = readers.pop("test")
+    if not readers:
         return None
     name = dataset or files.base_name(folder)
     description = json_files.read(os.path.join(folder, _DESCRIPTION), FORMAT_VERSION, "class_names")
-    if description:
-        return Source(name, folder, description["class_names"], splits)
-    count = cifar.CLASS_COUNTS.get(cifar.canonical_name(name) or "")
-    if count is None:
-        labels = (example.label for read in splits.values() for example in read())
-        count = min(max(labels, default=0) + 1, _MOST_CLASSES)
-    return Source(name, folder, [str(label) for label in range(count)], splits)
+    known = range(cifar.CLASS_COUNTS.get(cifar.canonical_name(name) or "", 0))
+    class_names = (
+        (description and description["class_names"])
+        or layout.class_names_beside(folder)
+        or [str(label) for label in known]
+        or numbered_classes([each for read in readers.values() for each in read()])
+    )
+    are_names = bool(description and description.get("labels_are_names"))
+    return Source(name, place, class_names, readers, unlabelled, are_names)
 
 
-def read_split(path: str) -> list[Example]:
+def reader_of(paths: Sequence[str]) -> Callable[[], Examples]:
+    return functools.cache(functools.partial(_read, paths))
+
+
+def write_description(folder: str, source: Source) -> None:
+    entries = {"class_names": list(source.class_names), "labels_are_names": source.labels_are_names}
+    json_files.write(os.path.join(folder, _DESCRIPTION), FORMAT_VERSION, entries)
+
+
+def _paths_by_split(place: str) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+
+    def add(path: str, split: str | None) -> None:
+        name = files.base_name(path)
+        if is_record_file(name) and not files.entries(path):
+            found.setdefault(split or layout.split_in_name(name) or "train", []).append(path)
+
+    add(place, None)
+    for name in files.entries(place):
+        path, split = os.path.join(place, name), layout.split_of_folder(name)
+        add(path, None)
+        for inside in files.entries(path) if split or name.lower() == "tfrecords" else ():
+            add(os.path.join(path, inside), split)
+    return found
+
+
+def _hold_out_kaggles_files(paths: Sequence[str]) -> dict[str, list[str]]:
+    """The same files on every run and machine, whatever `--seed` says, so that scores compare."""
+    if len(paths) < 2 or not all(_KAGGLES_COUNT.fullmatch(path.lower()) for path in paths):
+        return {}
+    draw = random.Random(0).random
+    held_out = sorted(paths, key=lambda _: draw())[: max(1, round(_HELD_OUT_FILES * len(paths)))]
+    return {"train": [p for p in paths if p not in held_out], "validation": sorted(held_out)}
+
+
+def _has_labels(paths: Sequence[str]) -> bool:
+    schema = next(filter(None, (RecordFile(path).schema for path in paths)), None)
+    return schema is None or schema.label is not None
+
+
+def _read(paths: Sequence[str]) -> list[Example]:
+    _check_all_shards_are_there(paths)
     examples = []
-    for index, record in enumerate(_records(path)):
-        name = f"{path}, record {index}"
-        image, label = _parse(name, record)
-        examples.append(Example(name, label, image.view))
+    for path in paths:
+        own = RecordFile(path).examples()
+        promised = _KAGGLES_COUNT.fullmatch(path.lower())
+        if promised and int(promised[1]) != len(own):
+            logger.warning("%s has %d records, not the number in its name.", path, len(own))
+        examples += own
     return examples
 
 
-def write_split(path: str, parts: Sequence[Split]) -> None:
-    with tf.io.TFRecordWriter(path) as writer:
-        for part in parts:
-            for image, label in zip(part.images, part.labels.tolist(), strict=True):
-                example = tf.train.Example()
-                features = example.features.feature
-                features["image"].bytes_list.value.append(image.transpose(2, 0, 1).tobytes())
-                features["label"].int64_list.value.append(label)
-                writer.write(example.SerializeToString(deterministic=True))
-
-
-def write_description(folder: str, class_names: Sequence[str]) -> None:
-    path = os.path.join(folder, _DESCRIPTION)
-    json_files.write(path, FORMAT_VERSION, {"class_names": list(class_names)})
-
-
-def _records(path: str) -> Iterator[bytes]:
-    offset = 0
-    with contextlib.suppress(tf.errors.DataLossError):
-        for record in tf_internals.read_records(path):
-            yield record
-            offset += len(record) + 16  # A length, and a checksum each for it and the record.
-    # TensorFlow takes a file that is cut within a record's header to have ended.
-    if offset != tf.io.gfile.stat(path).length:
-        raise UsageError(
-            f"{path} must be a whole, uncompressed TFRecord file; it is damaged at offset "
-            f"{offset}. Copy or convert it again."
-        )
-
-
-def _parse(name: str, record: bytes) -> tuple[Pixels, int]:
-    try:
-        features = tf.train.Example.FromString(record).features.feature
-    except DecodeError:
-        raise UsageError(f"Each record must be a tf.train.Example; {name} is not.") from None
-    present = sorted(features)
-    images, labels = features["image"].bytes_list.value, features["label"].int64_list.value
-    if len(images) != 1 or len(labels) != 1:
-        raise UsageError(
-            f"Each record must have one `image` of bytes and one int64 `label`; {name} has "
-            f"{present}. Write the files with `tpu-trainer data convert`."
-        )
-    side = math.isqrt(len(images[0]) // 3)
-    if not side or len(images[0]) != 3 * side * side:
-        raise UsageError(
-            f"`image` must be the raw bytes of a square RGB image, 3,072 for 32 px; {name} has "
-            f"{len(images[0])}. Write the files with `tpu-trainer data convert`."
-        )
-    return np.frombuffer(images[0], np.uint8).reshape(3, side, side).transpose(1, 2, 0), labels[0]
+def _check_all_shards_are_there(paths: Sequence[str]) -> None:
+    found = (re.search(r"(.*)-\d{5}-of-(\d{5})", path) for path in paths)
+    for (stem, total), count in collections.Counter(m.groups() for m in found if m).items():
+        if count < int(total):
+            logger.warning("Only %d of the %d files of %s are there.", count, int(total), stem)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tpu_trainer.input.examples import Source, from_arrays
 
+NAME = "fashion-mnist-sample"
 _CLASS_NAMES = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
     "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
@@ -22,4 +23,4 @@ def open_sample() -> Source:
             )
             for split in ("train", "test")
         }
-    return Source("fashion-mnist-sample", "the bundled sample", _CLASS_NAMES, splits)
+    return Source(NAME, "the bundled sample", _CLASS_NAMES, splits, is_shuffled=True)

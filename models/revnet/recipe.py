@@ -4,6 +4,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
 from tpu_trainer import ModeKeys, TPUEstimatorSpec
+from tpu_trainer.input.augmentation import PadCropFlip
 from tpu_trainer.models import classification
 from tpu_trainer.models.classification import Features, Params
 from tpu_trainer.models.revnet.network import ARCHITECTURES, RevNet
@@ -13,18 +14,24 @@ WEIGHT_DECAY = 2e-4
 RATE_CUTS = (0.5, 0.75)  # The fractions of training after which the rate falls tenfold.
 
 
+def augmentation(params: Params) -> PadCropFlip:
+    return PadCropFlip(padding=2)
+
+
 def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> TPUEstimatorSpec:
     classification.use_precision(params)
-    network = RevNet(ARCHITECTURES[params["config"]], params["classes"])
+    network = RevNet(
+        ARCHITECTURES[params["config"]], params["classes"], params.get("reversible", True)
+    )
     images = tf.image.per_image_standardization(features["image"])
     logits = network(images, training=mode == ModeKeys.TRAIN)
     if mode != ModeKeys.TRAIN:
         return classification.inference_spec(mode, features, labels, logits)
 
-    loss = tf.reduce_mean(classification.cross_entropy(labels, logits)) + weight_penalty(network)
+    loss = classification.mean_loss(features, labels, logits) + weight_penalty(network)
     step = v1.train.get_global_step()
     rate = learning_rate(step, params["learning_rate"], params["train_steps"])
-    return classification.training_spec(loss, v1.train.MomentumOptimizer(rate, MOMENTUM))
+    return classification.training_spec(loss, v1.train.MomentumOptimizer(rate, MOMENTUM), rate)
 
 
 def weight_penalty(network: RevNet) -> tf.Tensor:

@@ -7,7 +7,7 @@ from tpu_trainer.checkpoints.choosing import (
     latest_checkpoint,
     latest_global_step,
 )
-from tpu_trainer.checkpoints.directory import CheckpointDirectory, recover
+from tpu_trainer.checkpoints.directory import CheckpointDirectory, make_latest, recover
 from tpu_trainer.checkpoints.lease import Lease
 from tpu_trainer.checkpoints.snapshot import Snapshot, check_shapes
 
@@ -21,5 +21,6 @@ __all__ = [
     "global_step_of",
     "latest_checkpoint",
     "latest_global_step",
+    "make_latest",
     "recover",
 ]

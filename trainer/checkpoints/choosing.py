@@ -68,15 +68,13 @@ def repair(model_dir: str) -> str | None:
     latest, damaged = survey(model_dir)
     if latest is None:
         return None
-    listed = listing.listed_checkpoints(model_dir)
     if damaged or not listing.is_readable_by_tensorflow(model_dir, latest):
         if not damaged:
             logger.warning(
                 "The list of checkpoints in %s was lost or wrong. Found %s.", model_dir, latest
             )
-        others = [path for path in listed if path != latest and path not in damaged]
         if os.path.dirname(latest) == os.path.dirname(os.path.join(model_dir, "")):
-            listing.write_list(model_dir, [*filter(files.is_visible, others), latest])
+            listing.put_last(model_dir, latest, leaving_out=damaged)
     for path, damage in damaged.items():
         logger.warning(
             "%s is damaged (%s), and is now in %s. Using %s instead.",

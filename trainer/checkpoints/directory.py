@@ -43,10 +43,17 @@ def recover(model_dir: str) -> str | None:
 
 def _settle(model_dir: str, doing: str, checkpoint: str) -> None:
     if doing == "saving" and files.damage_of(checkpoint) is None:
-        others = [path for path in listing.listed_checkpoints(model_dir) if path != checkpoint]
-        listing.write_list(model_dir, [*filter(files.is_visible, others), checkpoint])
+        listing.put_last(model_dir, checkpoint)
     else:
         files.delete(checkpoint)
+
+
+def make_latest(model_dir: str, checkpoint: str) -> None:
+    """Goes back to a checkpoint that was kept elsewhere. Later ones stay. Needs the lease."""
+    own = os.path.join(model_dir, os.path.basename(checkpoint))
+    if files.damage_of(own) is not None:
+        files.copy(checkpoint, model_dir)
+    listing.put_last(model_dir, own)
 
 
 class CheckpointDirectory:

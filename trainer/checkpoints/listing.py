@@ -1,7 +1,7 @@
 """The `checkpoint` file, which lists a folder's checkpoints and names the latest."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from google.protobuf import text_format
 
@@ -35,6 +35,11 @@ def write_list(folder: str, checkpoints: Sequence[str]) -> None:
         model_checkpoint_path=names[-1], all_model_checkpoint_paths=names
     )
     storage.replace(os.path.join(folder, "checkpoint"), text_format.MessageToString(state))
+
+
+def put_last(folder: str, latest: str, leaving_out: Collection[str] = ()) -> None:
+    others = [p for p in listed_checkpoints(folder) if p != latest and p not in leaving_out]
+    write_list(folder, [*filter(files.is_visible, others), latest])
 
 
 def is_readable_by_tensorflow(folder: str, latest: str) -> bool:

@@ -1,14 +1,13 @@
 """Finds the command, runs it, and turns its outcome into a last line and an exit status."""
 
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 
 import tpu_trainer
-from tpu_trainer.cli import failing, parsing, usage
-from tpu_trainer.cli.flags import COMMANDS
-from tpu_trainer.common import signals
+from tpu_trainer.cli import failing, parsing, startup, usage
+from tpu_trainer.cli.commands import COMMANDS
+from tpu_trainer.common import json_text, signals
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,18 +30,14 @@ def _run(arguments: list[str]) -> int:
     if not arguments or usage.is_asked_for(arguments):
         print(usage.help_text(arguments), file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
-    command, flags = parsing.parse(arguments)
-    if flags.stall_timeout:
-        os.environ["TPU_TRAINER_STALL_TIMEOUT"] = str(flags.stall_timeout)
+    command, flags, paths = parsing.parse(arguments)
+    startup.pass_on(flags)
+    function = f"{__package__}.{command.function}"
     if command is COMMANDS["run"]:
-        return int(pkgutil.resolve_name(command.function)(flags, program))
-    # Everything above is quick. From here on TensorFlow is loaded.
-    from tpu_trainer.cli import startup
-
-    if command is COMMANDS["eval"] and not flags.tpu:
-        startup.leave_accelerators_to_the_trainer()
-    startup.load_tensorflow(flags.device)
-    from tpu_trainer.common import json_files
-
-    print(json_files.dumps(pkgutil.resolve_name(command.function)(flags)), flush=True)
-    return 0
+        return int(pkgutil.resolve_name(function)(flags, program))
+    if command.loads_tensorflow:
+        startup.claim_devices(command, flags)
+        startup.load_tensorflow(flags.device)
+    result = pkgutil.resolve_name(function)(flags, *[paths] * command.takes_paths)
+    print(json_text.dumps(result), flush=True)
+    return int(command.verdict is not None and not result[command.verdict])

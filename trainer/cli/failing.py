@@ -3,10 +3,11 @@
 import sys
 import types
 
-from tpu_trainer.common.errors import TrainerError, UsageError
+from tpu_trainer.common.errors import DevicesLostError, TrainerError, UsageError
 
 _OUR_FRAMES = (
     "runpy",
+    "contextlib",
     "tpu_trainer.cli",
     "tpu_trainer.legacy.launcher",
     "tpu_trainer.legacy.installing",
@@ -18,6 +19,9 @@ def report(error: Exception, *, from_a_program: bool) -> int:
     frames = error.__traceback__
     while from_a_program and frames and _is_ours(frames):
         frames = frames.tb_next
+    if isinstance(error, DevicesLostError):
+        print(f"tpu-trainer: error: {error}", file=sys.stderr)
+        return error.STATUS
     if isinstance(error, TrainerError) and not (from_a_program and frames):
         print(f"tpu-trainer: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

@@ -2,18 +2,33 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from absl import flags as absl_flags
 
-from tpu_trainer.cli.flags import COMMANDS, MODES, Command, define_flags
+from tpu_trainer.cli.commands import COMMANDS, Command
+from tpu_trainer.cli.flags import MODES, define_flags
 from tpu_trainer.common.errors import UsageError
 
 _EXCLUSIVE = (
     ("train_steps", "epochs"),
     ("train_batch_size", "per_replica_batch_size"),
+    ("batch_size", "per_replica_batch_size"),
+    ("batch_size", "train_batch_size"),
+    ("smoke_test", "train_steps"),
+    ("smoke_test", "epochs"),
     ("tpu", "device"),
+    ("tpu", "address"),
+    ("tpu", "num_replicas"),
+    ("check", "preflight"),
 )
-_PATHS = ("data_dir", "model_dir", "output_dir")
+_PATHS = ("data_dir", "model_dir", "output_dir", "output", "input", "checkpoint", "backbone")
+
+
+class Invocation(NamedTuple):
+    command: Command
+    flags: absl_flags.FlagValues
+    paths: list[str]
 
 
 def split_off_program(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -30,9 +45,13 @@ def split_off_program(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(arguments[:end]), list(arguments[end:])
 
 
-def parse(arguments: Sequence[str]) -> tuple[Command, absl_flags.FlagValues]:
+def parse(arguments: Sequence[str]) -> Invocation:
     flags, groups = define_flags()
     words = _parse_flags(flags, arguments)
+    verb = words[0] if words and words[0] in COMMANDS else flags.mode
+    paths = []
+    if verb and COMMANDS[verb].takes_paths:
+        words, paths = [verb], words[words[:1] == [verb] :]
     name = _command_name(words, flags.mode)
     allowed = [flag for group in COMMANDS[name].groups for flag in groups[group]]
     for flag in flags:
@@ -47,7 +66,9 @@ def parse(arguments: Sequence[str]) -> tuple[Command, absl_flags.FlagValues]:
     for flag in _PATHS:
         if flags[flag].value == "":
             raise UsageError(f"--{flag} must be a path, but is empty. Is a shell variable unset?")
-    return COMMANDS[name], flags
+    if flags.batch_size:
+        flags.train_batch_size = flags.batch_size
+    return Invocation(COMMANDS[name], flags, paths)
 
 
 def _parse_flags(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> list[str]:
@@ -62,6 +83,8 @@ def _parse_flags(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> list
 
 
 def _with_underscores(argument: str) -> str:
+    if argument.partition("=")[0] == "-n":
+        return "--num_replicas" + argument[2:]
     if not argument.startswith("--"):
         return argument
     name, equals, value = argument[2:].partition("=")
@@ -75,7 +98,8 @@ def _command_name(words: list[str], mode: str | None) -> str:
         if words[-1].lower() in ("true", "false"):
             raise UsageError(f"A switch takes its value after `=`, as in --use_tpu={words[-1]}.")
         raise UsageError(f"There is no command {' '.join(words)!r}. {_suggest(name, COMMANDS)}")
-    if mode not in (None, name) and (name in MODES or mode != "train_and_eval"):
+    is_free = name == "preflight" or (name not in MODES and mode == "train_and_eval")
+    if mode not in (None, name) and not is_free:
         raise UsageError(f"--mode must agree with the command; received {name} and --mode={mode}.")
     return name
 

@@ -6,39 +6,50 @@ from typing import Any
 
 from absl.flags import FlagValues
 
-from tpu_trainer import ProgressHook, checkpoints
+from tpu_trainer import checkpoints
+from tpu_trainer.cli import result_commands
 from tpu_trainer.cli.progress import ProgressDisplay
+from tpu_trainer.cli.recipe_inputs import RecipeInputs
 from tpu_trainer.cli.recipe_run import RecipeRun
 from tpu_trainer.common.errors import UsageError
-from tpu_trainer.input import serving
-from tpu_trainer.input.examples import Source
-from tpu_trainer.input.sources import check_data_dir
-from tpu_trainer.input.sources.sample import open_sample
-from tpu_trainer.jobs import alternating, records, sidecar
+from tpu_trainer.estimator.specs import Hook
+from tpu_trainer.input.sources import check_data_dir, sample
+from tpu_trainer.jobs import records, sidecar
+from tpu_trainer.jobs.alternating import Alternation
+
+_NEED_EVALUATIONS = ("early_stopping", "keep_best", "rate_patience", "stop_patience")
 
 
 def demo(flags: FlagValues) -> dict[str, Any]:
-    flags.config = flags.config or "small-cnn"
-    return train_and_eval(flags, open_sample())
+    flags.config, flags.dataset = flags.config or "small-cnn", sample.NAME
+    return train_and_eval(flags)
 
 
-def train_and_eval(flags: FlagValues, source: Source | None = None) -> dict[str, Any]:
-    run = RecipeRun(flags, trains=True, source=source)
-    inputs = run.training_input_fn(), run.evaluation_input_fn()
+def train_and_eval(flags: FlagValues) -> dict[str, Any]:
+    run = RecipeRun(flags, trains=True)
+    run.splits.check()
+    inputs = RecipeInputs(run, trains=True)
     with _training(run) as hooks:
-        scores = alternating.train_and_eval(
-            run.estimator, *inputs, run.train_steps, flags.steps_per_eval, hooks
+        both = inputs.for_training(), inputs.for_evaluation()
+        scores = Alternation(run.variant, *both, run.steps_per_eval, run.plateau).run(
+            run.train_steps, hooks
         )
-    return {**scores, "model_dir": run.estimator.model_dir}
+        if test := inputs.for_the_test():
+            found = run.estimator.evaluate(test, name="test")
+            scores |= {f"test_{name}": found[name] for name in ("accuracy", "examples", "loss")}
+        return scores | _ending(run, None if run.placement.is_remote else inputs)
 
 
 def train(flags: FlagValues) -> dict[str, Any]:
+    for name in _NEED_EVALUATIONS:
+        if flags[name].value:
+            raise UsageError(f"--{name} needs evaluations, which train lacks. Use train_and_eval.")
     run = RecipeRun(flags, trains=True)
-    input_fn = run.training_input_fn()
     with _training(run) as hooks:
+        input_fn = RecipeInputs(run, trains=True).for_training()
         run.estimator.train(input_fn, hooks, max_steps=run.train_steps)
-    step = checkpoints.global_step_of(run.estimator.latest_checkpoint())
-    return {"global_step": step, "model_dir": run.estimator.model_dir}
+        step = checkpoints.global_step_of(run.estimator.latest_checkpoint())
+        return {"global_step": step, **_ending(run, None)}
 
 
 def evaluate(flags: FlagValues) -> dict[str, Any]:
@@ -53,22 +64,27 @@ def evaluate(flags: FlagValues) -> dict[str, Any]:
     run = RecipeRun(flags, trains=False)
     scores = sidecar.evaluate_checkpoints(
         run.estimator,
-        run.evaluation_input_fn(),
+        RecipeInputs(run, trains=False).for_evaluation(),
         last_step=last_step,
         timeout_secs=flags.eval_timeout,
         newest_only=flags.eval_newest_only,
         once=flags.eval_once,
         best_metric=flags.best_metric,
         higher_is_better=flags.best_metric == "accuracy",
-        serving_input_receiver_fn=serving.pixels_receiver_fn(flags.image_size)
-        if flags.export_best
-        else None,
+        serving_input_receiver_fn=run.receiver_fn() if flags.export_best else None,
     )
     return {**scores, "model_dir": run.estimator.model_dir}
 
 
 @contextlib.contextmanager
-def _training(run: RecipeRun) -> Iterator[list[ProgressHook]]:
-    with run.estimator.lease, ProgressDisplay(run.train_steps, run.batch_sizes.train) as display:
+def _training(run: RecipeRun) -> Iterator[list[Hook]]:
+    size = run.batch_sizes.train
+    with run.estimator.lease, ProgressDisplay(run.train_steps, size) as display:
         run.record()
-        yield [display, records.MetricsLog(run.estimator.model_dir, run.batch_sizes.train)]
+        yield [run.summary, display, records.MetricsLog(run.estimator.model_dir, size)]
+
+
+def _ending(run: RecipeRun, inputs: RecipeInputs | None) -> dict[str, Any]:
+    if run.flags.report:
+        result_commands.write_report(run, inputs, run.estimator.latest_checkpoint())
+    return {"model_dir": run.estimator.model_dir}

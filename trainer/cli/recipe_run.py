@@ -1,8 +1,9 @@
 """Puts a recipe, its data and the devices together as an estimator."""
 
+import functools
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,56 +16,75 @@ from tpu_trainer.cli import settings
 from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger
-from tpu_trainer.input import batches, decoding
-from tpu_trainer.input.examples import Source
+from tpu_trainer.devices import tpu
+from tpu_trainer.input import serving
 from tpu_trainer.input.sources import open_source
+from tpu_trainer.input.splitting import Splits
 from tpu_trainer.jobs import records
+from tpu_trainer.machine import runtime
+from tpu_trainer.models.summary import SummaryHook
 
 
 class RecipeRun:
-    """Checks everything that it can when it is made, and writes nothing until `record`."""
+    """Checks everything that it can when it is made, and writes nothing until `record`.
 
-    def __init__(self, flags: FlagValues, *, trains: bool, source: Source | None = None) -> None:
+    A run that does not train takes its classes from `run.json`, and opens the data only if asked.
+    """
+
+    def __init__(self, flags: FlagValues, *, trains: bool) -> None:
         self.flags = flags
-        earlier = None
+        self._earlier: Mapping[str, Any] = {}
         if flags.model_dir is not None:
             checkpoints.check_model_dir(flags.model_dir)
-            earlier = records.read_run(flags.model_dir)
-        if earlier is not None:
-            settings.inherit(flags, earlier["flags"])
-        self._recipe = settings.choose_recipe(flags)
-        self._resolver = _resolver(flags)
-        self._placement = _placement(flags, self._resolver, may_use_local_tpu=trains)
-        self.batch_sizes = settings.batch_sizes(flags, self._recipe, self._placement, trains)
-        self._source = source or open_source(flags.data_dir, flags.dataset)
-        self._classes = list(self._source.class_names)
-        if earlier is not None:
-            _check_same_classes(flags.model_dir, earlier["classes"], self._classes)
-        self._training_examples = self._source.training_examples() if trains else ()
-        self.train_steps = settings.train_steps(
-            flags, self._recipe, len(self._training_examples), self.batch_sizes.train
-        )
-        self.estimator = self._estimator()
+            self._earlier = records.read_run(flags.model_dir) or {}
+        settings.inherit(flags, self._earlier.get("flags", {}))
+        self.recipe = recipe = settings.choose_recipe(flags)
+        self.plateau = settings.plateau(flags, recipe)
+        self._backbone = self._earlier.get("backbone") or settings.describe_backbone(flags, recipe)
+        self.frame = settings.framing(flags, self._backbone)
+        self._resolver = _resolver(flags, trains)
+        self.placement = _placement(flags, self._resolver)
+        self.batch_sizes = settings.batch_sizes(flags, recipe, self.placement, trains)
 
-    def training_input_fn(self) -> batches.InputFn:
+        if trains or not self._earlier:
+            source = self.splits.source
+            self.classes, self.labels_are_names = list(source.class_names), source.labels_are_names
+        else:
+            self.classes = self._earlier["classes"]
+            self.labels_are_names = self._earlier.get("labels_are_names", False)
+        epoch = len(self.splits.training) / self.batch_sizes.train if trains else 0
+        self.train_steps = settings.train_steps(flags, recipe, epoch)
+        self.steps_per_eval = settings.steps_per_eval(flags, recipe, epoch)
+        self.summary = SummaryHook()
+        self.estimator = self._estimator(recipe.model_fn, flags.model_dir)
+
+    @functools.cached_property
+    def splits(self) -> Splits:
         flags = self.flags
-        split = decoding.load(self._training_examples, flags.image_size)
-        logger.info(
-            "Training %s to step %s at batch %d, on %s images of %d classes from %s.",
-            *(flags.config, f"{self.train_steps:,}", self.batch_sizes.train),
-            *(f"{len(split):,}", len(self._classes), self._source.location),
-        )
-        augmentation = self._recipe.augmentation if flags.augment_data else None
-        return batches.training_input_fn(split, augmentation, flags.seed)
+        source = open_source(flags.data_dir, flags.dataset)
+        if self._earlier:
+            _check_same_classes(flags.model_dir, self._earlier["classes"], source.class_names)
+        return Splits(source, flags.train_split, flags.eval_split, flags.test_split)
 
-    def evaluation_input_fn(self) -> batches.InputFn:
-        examples = self._source.evaluation_examples()
-        return batches.evaluation_input_fn(decoding.load(examples, self.flags.image_size))
+    def variant(
+        self, rate_factor: float = 1, model_fn: Callable[..., Any] | None = None
+    ) -> TPUEstimator:
+        """An estimator for the same folder, under the same lease."""
+        if rate_factor == 1 and model_fn is None:
+            return self.estimator
+        folder = self.estimator.model_dir
+        other = self._estimator(model_fn or self.recipe.model_fn, folder, rate_factor)
+        other.lease = self.estimator.lease
+        return other
+
+    def receiver_fn(self) -> Callable[[], Any]:
+        return serving.encoded_images_receiver_fn(self.frame, self.classes)
 
     def record(self) -> None:
         """Writes `run.json`."""
         flags = self.flags.flag_values_dict() | {
             "train_steps": self.train_steps,
+            "steps_per_eval": self.steps_per_eval,
             "epochs": None,
             "train_batch_size": self.batch_sizes.train,
             "per_replica_batch_size": None,
@@ -73,9 +93,11 @@ class RecipeRun:
             flags["data_dir"] = os.path.abspath(flags["data_dir"])
         description = {
             "flags": flags,
-            "classes": self._classes,
-            "devices": self._placement.devices,
-            "replicas": self._placement.replicas,
+            "classes": self.classes,
+            "labels_are_names": self.labels_are_names,
+            "backbone": self._backbone,
+            "devices": self.placement.devices,
+            "replicas": self.placement.replicas,
             "versions": {
                 "tpu-trainer": tpu_trainer.__version__,
                 "tensorflow": tf.__version__,
@@ -85,46 +107,41 @@ class RecipeRun:
         }
         records.write_run(self.estimator.model_dir, description)
 
-    def _estimator(self) -> TPUEstimator:
-        flags = self.flags
-        every = flags.save_checkpoints_steps
+    def _estimator(
+        self, model_fn: Callable[..., Any], model_dir: str | None, rate_factor: float = 1
+    ) -> TPUEstimator:
+        flags, every = self.flags, self.flags.save_checkpoints_steps
         config = RunConfig(
-            TPUConfig(flags.iterations_per_loop, self._placement.replicas),
+            TPUConfig(flags.iterations_per_loop, self.placement.replicas),
             cluster=self._resolver,
-            model_dir=flags.model_dir,
+            model_dir=model_dir,
             tf_random_seed=flags.seed,
             **({"save_checkpoints_steps": every} if every else {}),
         )
-        params = {
-            "config": flags.config,
-            "classes": len(self._classes),
-            "learning_rate": flags.learning_rate,
-            "train_steps": self.train_steps,
-            "precision": flags.precision,
-        }
+        params = settings.model_params(
+            flags, self.recipe, self._backbone, len(self.classes), self.train_steps
+        )
+        params["learning_rate"] *= rate_factor
         return TPUEstimator(
-            self._recipe.model_fn,
+            model_fn,
             config=config,
             params=params,
             use_tpu=flags.use_tpu,
             train_batch_size=self.batch_sizes.train,
             eval_batch_size=self.batch_sizes.eval,
+            predict_batch_size=self.batch_sizes.eval,
         )
 
 
-def _resolver(flags: FlagValues) -> Any:
+def _resolver(flags: FlagValues, trains: bool) -> Any:
     """Made only for a TPU that was named, since it asks Google Cloud where that is."""
-    name = flags.tpu or (flags.device is None and os.environ.get("TPU_NAME"))
-    if not flags.use_tpu or not name:
-        return None
-    return tf.distribute.cluster_resolver.TPUClusterResolver(
-        name, flags.tpu_zone, flags.gcp_project
-    )
+    name = flags.tpu or (trains and flags.device is None and runtime.tpu_in_environment())
+    return tpu.resolve(name, flags.tpu_zone, flags.gcp_project) if flags.use_tpu and name else None
 
 
-def _placement(flags: FlagValues, resolver: Any, may_use_local_tpu: bool) -> devices.Placement:
+def _placement(flags: FlagValues, resolver: Any) -> devices.Placement:
     if flags.use_tpu:
-        return devices.tpu_or_fallback(resolver, flags.num_shards, may_use_local_tpu)
+        return devices.tpu_or_fallback(resolver, flags.num_shards)
     for name in ("tpu", "num_shards"):
         if flags[name].value not in (None, "", 1):
             logger.warning("--%s has no effect with --use_tpu=false, which runs one replica.", name)
@@ -135,7 +152,7 @@ def _check_same_classes(model_dir: str, earlier: Sequence[str], now: Sequence[st
     def are_named(classes: Sequence[str]) -> bool:
         return list(classes) != [str(label) for label in range(len(classes))]
 
-    if len(earlier) != len(now) or (are_named(earlier) and are_named(now) and earlier != now):
+    if len(earlier) != len(now) or (are_named(earlier) and are_named(now) and earlier != list(now)):
         differing = sorted(set(earlier) ^ set(now))[:5] or "their order"
         raise UsageError(
             f"{model_dir} holds a run on {len(earlier)} classes, and this data's {len(now)} are "

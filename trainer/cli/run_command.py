@@ -4,8 +4,12 @@ from collections.abc import Sequence
 
 from absl.flags import FlagValues
 
+from tpu_trainer.cli import startup
+from tpu_trainer.common import json_text
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.legacy import launcher
+from tpu_trainer.machine import runtime
+from tpu_trainer.preflight.accelerators import Accelerator
 
 
 def run(flags: FlagValues, program: Sequence[str]) -> int:
@@ -17,25 +21,35 @@ def run(flags: FlagValues, program: Sequence[str]) -> int:
         )
     if flags.check:
         return _check(program, tensorflow)
-    if program[0] == "-m":
-        launcher.run_module(program[1], program[2:], tensorflow)
-    else:
-        launcher.run_script(program[0], program[1:], tensorflow)
+    if flags.preflight is not None:
+        return _preflight(flags, program, tensorflow)
+    if flags.largest_batch:
+        raise UsageError("--largest_batch is part of a preflight. Add --preflight=v5e-8, say.")
+    launcher.prepare(program, tensorflow)()
     return 0
 
 
+def _preflight(flags: FlagValues, program: Sequence[str], tensorflow: int | None) -> int:
+    accelerator = Accelerator.named(flags.preflight)
+    runtime.leave_chips_alone()
+    start = launcher.prepare(program, tensorflow)
+    from tpu_trainer.cli import preflight_command
+
+    with preflight_command.diverted(accelerator, flags.largest_batch) as result:
+        start()
+    print(json_text.dumps(result))
+    return int(not result["fits"])
+
+
 def _check(paths: Sequence[str], tensorflow: int | None) -> int:
-    from tpu_trainer.cli import startup
     from tpu_trainer.legacy import checking, installing
 
     installing.install_for(None, 2)
     startup.load_tensorflow(device=None)
-    from tpu_trainer.common import json_files
-
     files, findings = checking.check(paths, tensorflow)
     for each in findings:
         note = " (The program is ready for that.)" * each.is_guarded
         print(f"{each.path}:{each.line}: {each.problem}{note}")
     missing = sorted({each.name for each in findings if not each.is_guarded})
-    print(json_files.dumps({"files": files, "missing": missing}))
+    print(json_text.dumps({"files": files, "missing": missing}))
     return int(bool(missing))

@@ -10,19 +10,34 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 
+from absl.flags import FlagValues
 from tqdm import tqdm
 
+from tpu_trainer.cli.commands import COMMANDS, Command
+from tpu_trainer.common import step_range
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger, step_logger
+from tpu_trainer.machine import runtime
 
 
-def leave_accelerators_to_the_trainer() -> None:
-    """A TPU serves one process. TensorFlow would claim it, or all of a GPU's memory."""
-    os.environ["TPU_LOAD_LIBRARY"] = "0"
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    os.environ.pop("TPU_NAME", None)
-    if "libtpu" in os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", ""):
-        del os.environ["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"]
+def pass_on(flags: FlagValues) -> None:
+    """These reach any estimator, a program's own too, through the environment."""
+    if flags.stall_timeout:
+        os.environ["TPU_TRAINER_STALL_TIMEOUT"] = str(flags.stall_timeout)
+    if flags.profile_steps is not None:
+        step_range.parse_step_range(flags.profile_steps)
+        os.environ[step_range.PROFILE_VARIABLE] = flags.profile_steps
+
+
+def claim_devices(command: Command, flags: FlagValues) -> None:
+    """TensorFlow takes the machine's TPU, which serves one process, and all of a GPU's memory."""
+    computes = "Workers" in command.groups or command is COMMANDS["predict"]
+    if not computes:
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    if flags.tpu != runtime.LOCAL and (
+        not computes or flags.tpu or flags.device or not flags.use_tpu
+    ):
+        runtime.leave_chips_alone()
 
 
 def load_tensorflow(device: str | None) -> None:
@@ -32,6 +47,7 @@ def load_tensorflow(device: str | None) -> None:
     if platform.machine() == "x86_64":
         # TensorFlow leaves oneDNN off on many AMD processors, where it speeds up convolutions too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    runtime.prepare()
     with contextlib.nullcontext() if wants_noise else _held_back_stderr():
         import tensorflow as tf
 

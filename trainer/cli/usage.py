@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from absl import flags as absl_flags
 
-from tpu_trainer.cli.flags import COMMANDS, define_flags
+from tpu_trainer.cli.commands import COMMANDS
+from tpu_trainer.cli.flags import define_flags
 
 _WIDTH = 100
 _INDENT = 30

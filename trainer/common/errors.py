@@ -15,6 +15,16 @@ class UnsupportedError(UsageError, NotImplementedError):
     """A program asks for something that we do not do."""
 
 
+class TpuRuleError(UsageError):
+    """A step breaks one of the rules that hold on a TPU, and with `use_tpu=True` on any device."""
+
+
+class DevicesLostError(TrainerError):
+    """A TPU or a worker has gone. The command line exits with `STATUS`: run it again."""
+
+    STATUS = 75
+
+
 def check_positive_integer(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer; received {value!r}.")

@@ -1,7 +1,6 @@
 """Reads and writes our JSON files. Each object in one says which version of its format it has."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import tensorflow as tf
 
 from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common.json_text import dumps
 
 _VERSION = "format_version"
 
@@ -50,23 +50,6 @@ def append_line(path: str, version: int, entries: Mapping[str, Any]) -> None:
         line = "\n" + line
     with tf.io.gfile.GFile(path, "a") as file:
         file.write(line)
-
-
-def dumps(entries: Mapping[str, Any], indent: int | None = None) -> str:
-    """Strict JSON, from NumPy's values too. Infinity and NaN, which it lacks, become null."""
-    return json.dumps(_plain(entries), indent=indent, allow_nan=False)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _ends_mid_line(path: str) -> bool:

@@ -1,7 +1,9 @@
 """File operations that are safe on a local disk and on Cloud Storage, which cannot rename."""
 
+import io
 import os
 import uuid
+import zipfile
 
 import tensorflow as tf
 
@@ -67,6 +69,21 @@ def remove(path: str) -> None:
             tf.io.gfile.rmtree(path)
         elif not isinstance(error, tf.errors.NotFoundError):
             raise
+
+
+def files_under(folder: str) -> list[str]:
+    walked = tf.io.gfile.walk(folder)
+    return sorted(os.path.join(parent, name) for parent, _, names in walked for name in names)
+
+
+def pack(folder: str) -> str:
+    """Writes the folder's contents as a zip file beside it, and returns that file's path."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in files_under(folder):
+            archive.writestr(path.removeprefix(folder).lstrip("/"), read(path) or b"")
+    replace(f"{folder}.zip", packed.getvalue())
+    return f"{folder}.zip"
 
 
 def reason(error: BaseException) -> str:

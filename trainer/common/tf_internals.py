@@ -148,6 +148,12 @@ def read_records(path: str, compression: str = "") -> Iterator[bytes]:
     yield from _pywrap_record_io.RecordIterator(path, compression)
 
 
+def cloud_client_of(resolver: Any) -> Any:
+    """The Cloud TPU client of a resolver for a named TPU. Other resolvers have none."""
+    client = getattr(resolver, "_cloud_tpu_client", None)
+    return client if client is not None and client.api_available() else None
+
+
 # Legacy programs
 
 

@@ -5,6 +5,7 @@ from tpu_trainer.devices.placement import (
     best_local_device,
     from_strategy,
     tpu_or_fallback,
+    with_shards,
 )
 
-__all__ = ["Placement", "best_local_device", "from_strategy", "tpu_or_fallback"]
+__all__ = ["Placement", "best_local_device", "from_strategy", "tpu_or_fallback", "with_shards"]

@@ -1,13 +1,16 @@
 """Which devices run a job, and how many replicas each of them holds."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UnsupportedError, UsageError
-from tpu_trainer.devices import allocator, tpu
+from tpu_trainer.devices import allocator, cloud, tpu
+from tpu_trainer.machine import runtime
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Placement:
 
     strategy: tf.distribute.Strategy
     replicas_per_device: int = 1
+    in_cloud: cloud.CloudTpu | None = None
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -38,18 +42,38 @@ class Placement:
     def is_tpu(self) -> bool:
         return self.kind == "TPU"
 
+    @functools.cached_property
+    def hosts(self) -> tuple[str, ...]:
+        """Each machine's CPU. A pod has several, each with an equal run of the replicas."""
+        specs = map(tf.DeviceSpec.from_string, self.devices)
+        cpus = (spec.replace(device_type="CPU", device_index=0).to_string() for spec in specs)
+        return tuple(dict.fromkeys(cpus))
+
     @property
     def host(self) -> str:
-        """The CPU that reads input and runs whatever an accelerator cannot."""
-        first = tf.DeviceSpec.from_string(self.devices[0])
-        return str(first.replace(device_type="CPU", device_index=0).to_string())
+        """The CPU that runs whatever an accelerator cannot."""
+        return self.hosts[0]
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the hosts are other machines, which have neither our files nor our Python."""
+        return tf.DeviceSpec.from_string(self.host).job not in (None, "localhost")
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, `raise_if_lost` knows of a preemption."""
+        return self.in_cloud.watching() if self.in_cloud else contextlib.nullcontext()
+
+    def raise_if_lost(self) -> None:
+        if self.in_cloud:
+            self.in_cloud.raise_if_lost()
 
     def describe(self) -> str:
         def counted(count: int, noun: str) -> str:
             return f"{count} {noun}{'s' * (count != 1)}"
 
         unit = "TPU core" if self.is_tpu else self.kind
-        return f"{counted(self.replicas, 'replica')} on {counted(len(self.devices), unit)}"
+        text = f"{counted(self.replicas, 'replica')} on {counted(len(self.devices), unit)}"
+        return text + f" of {len(self.hosts)} hosts" * (len(self.hosts) > 1)
 
 
 def best_local_device() -> Placement:
@@ -67,7 +91,12 @@ def tpu_or_fallback(
         if not named_tpu and not (may_use_local_tpu and tpu.is_attached()):
             devices = _local_devices()
             return _spread(devices, num_shards or len(devices))
-        placement = Placement(tpu.connect(named_tpu or tpu.LOCAL))
+        strategy, in_cloud = tpu.connect(named_tpu or runtime.LOCAL)
+    return with_shards(Placement(strategy, in_cloud=in_cloud), num_shards)
+
+
+def with_shards(placement: Placement, num_shards: int | None) -> Placement:
+    """A TPU has as many replicas as cores."""
     if num_shards not in (None, placement.replicas):
         raise UsageError(
             f"num_shards must equal the TPU's {placement.replicas} cores; received {num_shards}. "

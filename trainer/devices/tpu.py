@@ -1,28 +1,82 @@
-"""Connects to a TPU."""
+"""Connects to a TPU: this machine's, or one that is named."""
+
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-# The one name that TPUClusterResolver resolves without the network.
-LOCAL = "local"
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.errors import DevicesLostError, TrainerError, UsageError
+from tpu_trainer.devices import cloud
+from tpu_trainer.machine import runtime
+
+Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
+
+
+class Connection(NamedTuple):
+    strategy: tf.distribute.TPUStrategy
+    in_cloud: cloud.CloudTpu | None  # Only a TPU with a name is known to the API.
+
 
 # Initialising a TPU wipes its memory, so every estimator in the process shares one strategy.
-_strategies: dict[str, tf.distribute.TPUStrategy] = {}
+_connections: dict[str, Connection] = {}
 
 
 def is_attached() -> bool:
+    """Chips that TensorFlow cannot use are an error, never a reason to fall back."""
     # tensorflow-tpu lists a TPU_SYSTEM device even on a machine with no chips.
-    return bool(tf.config.get_visible_devices("TPU"))
+    if tf.config.get_visible_devices("TPU"):
+        return True
+    found = runtime.chips_to_use()
+    if found and (problem := runtime.problem_with(found)):
+        raise UsageError(problem)
+    return found is not None
 
 
-def connect(tpu: tf.distribute.cluster_resolver.ClusterResolver | str) -> tf.distribute.TPUStrategy:
-    """Returns the strategy for a resolver, a `grpc://` address or `LOCAL`."""
-    resolver = (
-        tf.distribute.cluster_resolver.TPUClusterResolver(tpu) if isinstance(tpu, str) else tpu
-    )
-    address = resolver.master()
-    if address not in _strategies:
-        if address not in ("", LOCAL):
-            tf.config.experimental_connect_to_cluster(resolver)
+def resolve(name: str, zone: str | None = None, project: str | None = None) -> Resolver:
+    """For a name without its zone and project, this asks the machine's metadata server."""
+    try:
+        return cloud.within_time(
+            lambda: tf.distribute.cluster_resolver.TPUClusterResolver(name, zone, project)
+        )
+    except OSError as error:
+        raise UsageError(
+            f"TPU {name} needs a zone and a project, and this machine's are unknown ({error}). "
+            "Pass --tpu_zone and --gcp_project."
+        ) from None
+
+
+def connect(tpu: Resolver | str) -> Connection:
+    """`tpu` is a resolver, a name, a `grpc://` address or `runtime.LOCAL`."""
+    resolver = resolve(tpu) if isinstance(tpu, str) else tpu
+    client = tf_internals.cloud_client_of(resolver)
+    in_cloud = cloud.CloudTpu(client) if client else None
+    address = in_cloud.wait_until_ready(resolver.master) if in_cloud else resolver.master()
+    if address not in _connections:
+        _connections[address] = Connection(_start(resolver, address), in_cloud)
+    return _connections[address]
+
+
+def _start(resolver: Resolver, address: str) -> tf.distribute.TPUStrategy:
+    is_remote = address not in ("", runtime.LOCAL)
+    if not is_remote:
+        is_attached()
+    try:
+        if is_remote:
+            # Files are written and checked from this machine, not from the TPU's.
+            tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
         tf.tpu.experimental.initialize_tpu_system(resolver)
-        _strategies[address] = tf.distribute.TPUStrategy(resolver)
-    return _strategies[address]
+    except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError) as error:
+        raise DevicesLostError(
+            f"The TPU at {address or 'this machine'} does not answer ({_first_line(error)}). "
+            "Check that it is up, and run the same command again."
+        ) from None
+    except tf.errors.OpError as error:
+        raise TrainerError(
+            f"The TPU at {address or 'this machine'} could not be started ({_first_line(error)}). "
+            "It serves one process at a time; `tpu-trainer doctor` checks the rest."
+        ) from None
+    return tf.distribute.TPUStrategy(resolver)
+
+
+def _first_line(error: tf.errors.OpError) -> str:
+    return str(error.message).strip().partition("\n")[0]

@@ -5,6 +5,7 @@ See docs/architecture.md.
 
 from tpu_trainer.engine.fetching import Fetches
 from tpu_trainer.engine.loop import Loop, LoopResult
+from tpu_trainer.engine.passes.placing import input_host
 from tpu_trainer.engine.position import Positions
 from tpu_trainer.engine.program.reading import needed_ops
 from tpu_trainer.engine.session import Session
@@ -21,6 +22,7 @@ __all__ = [
     "Step",
     "Trace",
     "Workspace",
+    "input_host",
     "needed_ops",
     "sums_across_replicas",
     "written_variables",

@@ -85,19 +85,20 @@ def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progr
         }
         for source in plan.sources
     ]
-    with tf.device(placement.host), tf.control_dependencies([_note_waiting(plan, 1, now.secs)]):
-        optionals = [
-            tf.raw_ops.IteratorGetNextAsOptional(iterator=values[source.iterator], **attrs)
-            for source, attrs in zip(plan.sources, types, strict=True)
-        ]
-        present = [tf.raw_ops.OptionalHasValue(optional=optional) for optional in optionals]
+    optionals, present = [], []
+    waiting = _note_waiting(plan, 1, now.secs)
+    for source, attrs in zip(plan.sources, types, strict=True):
+        with tf.device(source.host), tf.control_dependencies([waiting]):
+            iterator = values[source.iterator]
+            optionals.append(tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **attrs))
+            present.append(tf.raw_ops.OptionalHasValue(optional=optionals[-1]))
 
     with tf.device(placement.host), tf.control_dependencies([_note_waiting(plan, 0, *present)]):
         has_batches = tf.identity(present[0]) if len(present) == 1 else tf.reduce_all(present)
 
     def step() -> _Progress:
         for source, optional, attrs in zip(plan.sources, optionals, types, strict=True):
-            with tf.device(placement.host):
+            with tf.device(source.host):
                 batch = tf.raw_ops.OptionalGetValue(optional=optional, **attrs)
             values.update(zip((ref for ref, _ in source.outputs), batch, strict=True))
         return _step(placement, plan, values, now)
@@ -111,7 +112,8 @@ def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progr
 def _step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> _Progress:
     values |= {ref: variable.primary.handle for ref, variable in plan.variables}
     if plan.input:
-        with tf.device(placement.host):
+        # A call that has a device would send every host's batches through that one.
+        with tf.device(placement.host if len(placement.hosts) == 1 else None):
             plan.input.add_call(values)
         restore_shapes(values, plan.input.outputs, dict(plan.shapes))
 

@@ -22,16 +22,15 @@ _MOST_SEARCH_SECS = 60
 
 def explained(error: tf.errors.OpError, graph: tf.Graph) -> tf.errors.OpError:
     """An error of the same class, since programs catch them by class."""
-    cause = _cause(error.message)
+    cause = cause_in(error.message)
     if isinstance(error, tf.errors.DataLossError) and (
         damage := _find_damaged_records(graph, cause)
     ):
         return type(error)(None, None, damage)
-    op = _failed_op(error.message, graph)
-    frames = [] if op is None else [each for each in op.traceback if _is_the_users(each.filename)]
+    op = failed_op(error.message, graph)
     lines = [cause]
-    if op is not None and frames:
-        path, line = frames[-1].filename, frames[-1].lineno
+    if op is not None and (place := users_line(op)):
+        path, line = place
         lines += [f'  File "{path}", line {line}, made the op that failed, {op.name}:']
         lines += [f"    {linecache.getline(path, line).strip()}", cause]
     elif "Traceback (most recent call last)" in error.message:  # From a generator or a py_func.
@@ -41,7 +40,7 @@ def explained(error: tf.errors.OpError, graph: tf.Graph) -> tf.errors.OpError:
     return type(error)(None, None, "\n".join(lines))
 
 
-def _cause(message: str) -> str:
+def cause_in(message: str) -> str:
     text = re.sub(
         r"\{\{function_node \S+\}\} ?|\[Op:\S+\]|^ +\(\d+\) [A-Z_]+: +", "", message, flags=re.M
     )
@@ -49,7 +48,13 @@ def _cause(message: str) -> str:
     return " ".join(dict.fromkeys(lines)) or message
 
 
-def _failed_op(message: str, graph: tf.Graph) -> tf.Operation | None:
+def users_line(op: tf.Operation) -> tuple[str, int] | None:
+    """The file and line, outside every library, at which the op was made."""
+    frames = [each for each in op.traceback if _is_the_users(each.filename)]
+    return (frames[-1].filename, frames[-1].lineno) if frames else None
+
+
+def failed_op(message: str, graph: tf.Graph) -> tf.Operation | None:
     """The runtime gives a node's name with those of the functions around it in front."""
     ops = {op.name: op for op in graph.get_operations()}
     for name in re.findall(r"\{\{node ([^}]+)\}\}", message):

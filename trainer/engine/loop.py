@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.background import Background
+from tpu_trainer.common.errors import DevicesLostError
 from tpu_trainer.engine.compiling import compile_loop
 from tpu_trainer.engine.fetching import Fetches, convert_feeds
 from tpu_trainer.engine.planning import Parts, Plan, frontier, make_plan
@@ -165,6 +166,8 @@ class Loop:
         self._last_call = plan, self._thread.submit(call)
         try:
             counts, watched = self._wait(self._last_call[1])
+        except DevicesLostError:
+            raise
         except BaseException as error:
             global_step = int(plan.global_step.primary.numpy())
             if plan.may_run_out and isinstance(error, tf.errors.OutOfRangeError):

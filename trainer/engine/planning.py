@@ -27,6 +27,7 @@ class Source:
 
     iterator: Ref
     outputs: tuple[tuple[Ref, tf.TensorSpec], ...]
+    host: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +123,7 @@ def make_plan(
     from_replica = [tensor for tensor in watch if parts.on_replica(tensor)]
     from_host = [tensor for tensor in watch if not parts.on_replica(tensor)]
     replica_ops = [*step.replica_ops, *extra_ops]
-    sources = _sources([*replica_ops, *watch] if step.is_whole else parts.batches, fed)
+    sources = _sources(state, [*replica_ops, *watch] if step.is_whole else parts.batches, fed)
     pulled = [ref for source in sources for ref, _ in source.outputs]
 
     before = after = None
@@ -179,10 +180,14 @@ def make_plan(
 
 
 def _sources(
-    wanted: Sequence[tf.Tensor | tf.Operation], fed: Collection[Ref]
+    state: State, wanted: Sequence[tf.Tensor | tf.Operation], fed: Collection[Ref]
 ) -> tuple[Source, ...]:
     return tuple(
-        Source(Ref.of(op.inputs[0]), _specs(op.graph, map(Ref.of, op.outputs)))
+        Source(
+            Ref.of(op.inputs[0]),
+            _specs(op.graph, map(Ref.of, op.outputs)),
+            state.host_of(Ref.of(op.inputs[0])),
+        )
         for op in reading.needed_ops(wanted, fed)
         if op.type in ("IteratorGetNext", "IteratorGetNextSync")
         and reading.is_resource_source(op.inputs[0].op)
@@ -218,7 +223,18 @@ def _order(state: State, program: Program) -> None:
     state.check_initialized(program)
 
 
-def _stages(state: State, model: Program) -> tuple[LiftedStage, ...]:
+def program_for_tpu(state: State, step: Step) -> Program:
+    """What each core would run, given its batch and its variables."""
+    parts = Parts(step)
+    results = [*parts.sent, *filter(parts.on_replica, parts.reports)]
+    given = {Ref.of(placeholder) for placeholder, _ in step.replica_inputs}
+    model = reading.read_graph(results, step.replica_ops, given)
+    state.initialized.update(spec.name for spec in model.variables().values())
+    _prepare(state, model)
+    return model
+
+
+def _prepare(state: State, model: Program) -> None:
     placement = state.placement
     streams = randomness.control_streams(model, per_replica=placement.replicas > 1)
     state.start_streams(streams)
@@ -229,6 +245,12 @@ def _stages(state: State, model: Program) -> tuple[LiftedStage, ...]:
         placing.forget_devices(model)
     if placement.is_tpu:
         placing.prepare_for_tpu(model, state.trace.outside_compilation_ops())
+
+
+def _stages(state: State, model: Program) -> tuple[LiftedStage, ...]:
+    placement = state.placement
+    _prepare(state, model)
+    if placement.is_tpu:
         return (LiftedStage(state.lift(model), ()),)
     if placement.replicas == 1:
         staging.drop_sums(model)

@@ -120,7 +120,7 @@ class Positions:
         handle = self._state.resource(pipeline.iterator)
         for policy in (_FAIL_ON_OTHER_STATE, _IGNORE_OTHER_STATE):
             try:
-                with tf.device(self._state.placement.host):
+                with tf.device(self._state.host_of(pipeline.iterator)):
                     state = tf.raw_ops.SerializeIterator(
                         resource_handle=handle, external_state_policy=policy
                     )
@@ -134,7 +134,7 @@ class Positions:
     ) -> None:
         handle, batches = self._state.resource(pipeline.iterator), saved["batches"]
         try:
-            with tf.device(self._state.placement.host):
+            with tf.device(self._state.host_of(pipeline.iterator)):
                 if state is None:
                     batches = self._replay(pipeline, handle, batches)
                 else:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
-from tpu_trainer.engine.passes import ordering
+from tpu_trainer.engine.passes import ordering, placing
 from tpu_trainer.engine.passes.randomness import PhiloxState, is_seeded
 from tpu_trainer.engine.program import lifting, reading
 from tpu_trainer.engine.program.model import CONTROL_FLOW, AttrValue, Program, Ref, VariableSpec
@@ -44,6 +44,7 @@ class State:
 
     def lift(self, program: Program) -> lifting.Lifted:
         """Lifts `program`, reusing the last session's kernels unless they hold state."""
+        placing.place_input(program, self.placement.hosts)
         if any(is_seeded(node) or "Dataset" in node.op for node in program.walk()):
             self._functions.append(lifting.lift(program, salt=self._id))
             return self._functions[-1]
@@ -95,11 +96,15 @@ class State:
         op = self.trace.graph.get_operation_by_name(ref.node)
         shared_name = op.node_def.attr.get("shared_name", AttrValue()).s.decode()
         key = op.type, shared_name or op.name
-        with self.lock, tf.device(self.placement.host):
+        with self.lock, tf.device(self.host_of(ref)):
             if key not in self._resources:
                 make = self._make_iterator if op.type in _ITERATORS else self._make_resource
                 self._resources[key] = make(op)
         return self._resources[key]
+
+    def host_of(self, resource: Ref) -> str:
+        device = self.trace.graph.get_operation_by_name(resource.node).device
+        return placing.host_of(device, self.placement.hosts)
 
     def _make_iterator(self, op: tf.Operation) -> tf.Tensor:
         types, shapes = op.get_attr("output_types"), op.get_attr("output_shapes")
@@ -119,6 +124,7 @@ class State:
             node.attrs = {**node.attrs, "shared_name": unique}
         program = dataclasses.replace(program, nodes=[*program.nodes, node], results=[node.ref])
         ordering.order(program)
+        placing.place_input(program, self.placement.hosts)
         self._functions.append(lifting.lift(program, salt=self._id))
         (handle,) = self._functions[-1].run({})
         # Destroying a summary writer also flushes it.

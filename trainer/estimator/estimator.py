@@ -15,6 +15,7 @@ from tpu_trainer.common import signals
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.common.log import logger
 from tpu_trainer.engine import Workspace
+from tpu_trainer.estimator import rehearsal
 from tpu_trainer.estimator.graph.calling import Model, check_model_fn
 from tpu_trainer.estimator.graph.layout import Feeding, Layout
 from tpu_trainer.estimator.modes import ModeKeys
@@ -136,6 +137,7 @@ class Estimator:
                 f"Only one of steps and max_steps may be set; received {steps} and {max_steps}."
             )
         steps, max_steps = _step_count("steps", steps), _step_count("max_steps", max_steps)
+        self._rehearse(ModeKeys.TRAIN, input_fn)
         if max_steps is not None and max_steps <= checkpoints.latest_global_step(self._model_dir):
             logger.info("Not training: %s has already reached step %d.", self._model_dir, max_steps)
             return self
@@ -168,6 +170,7 @@ class Estimator:
     ) -> dict[str, Any]:
         """Scores `steps` batches, or all of them. Returns the metrics, `loss` and `global_step`."""
         steps = _step_count("steps", steps)
+        self._rehearse(ModeKeys.EVAL, input_fn)
         layout = self._layout(ModeKeys.EVAL, input_fn)
         checkpoint = self._checkpoint_to_use(checkpoint_path)
         with self._workspace(ModeKeys.EVAL, layout.placement) as workspace:
@@ -191,6 +194,7 @@ class Estimator:
         yield_single_examples: bool = True,
     ) -> Iterator[Any]:
         """Yields a prediction for each example, or each batch, in the input's order."""
+        self._rehearse(ModeKeys.PREDICT, input_fn)
         layout = self._layout(ModeKeys.PREDICT, input_fn)
         checkpoint = self._checkpoint_to_use(checkpoint_path)
         with self._workspace(ModeKeys.PREDICT, layout.placement) as workspace:
@@ -260,6 +264,14 @@ class Estimator:
             "experimental_export_all_saved_models is not supported: only prediction can be "
             "exported. Use export_saved_model."
         )
+
+    def _rehearse(self, mode: str, input_fn: InputFn) -> None:
+        """Returns only if no preflight is under way."""
+        if rehearsal.current():
+            raise UsageError(
+                "A preflight needs a TPUEstimator with use_tpu=True, since the program may build "
+                "another model otherwise. Pass the program's own flag for it, often --use_tpu."
+            )
 
     def _layout(self, mode: str, input_fn: InputFn) -> Layout:
         strategy = self._model.config.train_distribute

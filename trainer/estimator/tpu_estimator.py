@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tpu_trainer import devices
+from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UnsupportedError, UsageError, check_positive_integer
 from tpu_trainer.common.log import logger
+from tpu_trainer.estimator import rehearsal
 from tpu_trainer.estimator.estimator import Estimator, InputFn, Path
 from tpu_trainer.estimator.graph.calling import parameter_names
 from tpu_trainer.estimator.graph.layout import Feeding, Layout
@@ -102,7 +104,8 @@ class TPUEstimator(Estimator):
         _require_params("input_fn", input_fn)
         size = self._batch_sizes[mode]
         if self._use_tpu and (self._eval_on_tpu or mode == ModeKeys.TRAIN):
-            return self._tpu_layout(mode, size)
+            size = self._required_batch_size(mode)
+            return self._tpu_layout(self._tpu_placement(mode), mode, size)
         layout = super()._layout(mode, input_fn)
         batch = {} if size is None else {"batch_size": size}
         return dataclasses.replace(
@@ -115,18 +118,39 @@ class TPUEstimator(Estimator):
     def _export_params(self) -> dict[str, Any]:
         return {"use_tpu": False}
 
-    def _tpu_layout(self, mode: str, size: int | None) -> Layout:
-        config, argument = self._tpu_run_config, _BATCH_ARGUMENTS[mode]
+    def _rehearse(self, mode: str, input_fn: InputFn) -> None:
+        diverted = rehearsal.current()
+        if diverted and self._use_tpu:
+            _require_params("input_fn", input_fn)
+            shards = self._tpu_run_config.tpu_config.num_shards
+            placement = devices.with_shards(diverted.placement(), shards)
+            layout_at = functools.partial(self._tpu_layout, placement, mode)
+            size = self._required_batch_size(mode)
+            diverted.examine(rehearsal.Call(mode, self._model, input_fn, size, layout_at))
+        super()._rehearse(mode, input_fn)
+
+    def _required_batch_size(self, mode: str) -> int:
+        size = self._batch_sizes[mode]
         if size is None:
-            raise UsageError(f"With use_tpu=True, {argument} must be set; received None.")
+            raise UsageError(
+                f"With use_tpu=True, {_BATCH_ARGUMENTS[mode]} must be set; received None."
+            )
+        return size
+
+    def _tpu_placement(self, mode: str) -> devices.Placement:
+        config = self._tpu_run_config
         address = config.evaluation_master if mode == ModeKeys.EVAL else config.master
         find = functools.partial(
             _find_devices,
             config.cluster or address,
             config.tpu_config.num_shards,
             self._may_use_local_tpu,
+            self._model_dir,
         )
-        placement = self._placement(f"tpu {address}", find)
+        return self._placement(f"tpu {address}", find)
+
+    def _tpu_layout(self, placement: devices.Placement, mode: str, size: int) -> Layout:
+        config, argument = self._tpu_run_config, _BATCH_ARGUMENTS[mode]
         replicas, feeding = placement.replicas, _feeding(config.tpu_config, mode)
         if size % replicas and feeding is not Feeding.BROADCAST:
             raise UsageError(
@@ -134,13 +158,18 @@ class TPUEstimator(Estimator):
                 f"Use {size + -size % replicas}, or change num_shards."
             )
         share = size // replicas
+        # One host reads for evaluation and prediction, so that each example counts once, in order.
+        is_spread = mode == ModeKeys.TRAIN and feeding is not Feeding.BROADCAST
+        hosts = len(placement.hosts) if is_spread else 1
         return Layout(
             placement,
             feeding,
             loop_length=LoopLength.parse(config.tpu_config.iterations_per_loop),
             global_batch_size=size,
             input_params={
-                "batch_size": size if feeding in (Feeding.SPLIT, Feeding.BROADCAST) else share
+                "batch_size": size // hosts
+                if feeding in (Feeding.SPLIT, Feeding.BROADCAST)
+                else share
             },
             model_params={
                 "batch_size": size if feeding is Feeding.BROADCAST else share,
@@ -148,6 +177,7 @@ class TPUEstimator(Estimator):
             },
             batch_axis=self._batch_axis,
             host_call_every_n_steps=config.tpu_config.experimental_host_call_every_n_steps,
+            input_hosts=hosts,
         )
 
 
@@ -163,13 +193,19 @@ def _feeding(config: TPUConfig, mode: str) -> Feeding:
 
 
 def _find_devices(
-    named_tpu: Any, num_shards: int | None, may_use_local_tpu: bool
+    named_tpu: Any, num_shards: int | None, may_use_local_tpu: bool, model_dir: str
 ) -> devices.Placement:
     placement = devices.tpu_or_fallback(named_tpu, num_shards, may_use_local_tpu)
     if placement.is_tpu or not may_use_local_tpu:
         logger.info("Running %s.", placement.describe())
     else:
         logger.warning("No TPU found: running %s.", placement.describe())
+    if placement.is_remote and storage.is_local(model_dir):
+        logger.warning(
+            "A remote TPU reads checkpoints itself, and %s is on this machine. Unless it is "
+            "mounted there too, use a gs:// model_dir, or this run cannot be resumed.",
+            model_dir,
+        )
     return placement
 
 

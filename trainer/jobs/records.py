@@ -28,12 +28,28 @@ def write_run(model_dir: str, description: Mapping[str, Any]) -> None:
     json_files.write(os.path.join(model_dir, "run.json"), FORMAT_VERSION, description)
 
 
+def read_metrics(model_dir: str) -> list[dict[str, Any]]:
+    """In order of step. Where a restart did steps again, the later attempt counts."""
+    lines: list[dict[str, Any]] = []
+    for line in json_files.read_lines(os.path.join(model_dir, "metrics.jsonl"), FORMAT_VERSION):
+        while lines and lines[-1]["global_step"] >= line["global_step"]:
+            lines.pop()
+        lines.append(line)
+    return lines
+
+
 class MetricsLog(ProgressHook):
-    """Adds a line to `metrics.jsonl` for each stretch of training."""
+    """Adds a line to `metrics.jsonl` for each stretch of training.
+
+    It has the rate of the next step if the graph's `learning_rate` collection holds that.
+    """
 
     def __init__(self, model_dir: str, batch_size: int) -> None:
         self._path = os.path.join(model_dir, "metrics.jsonl")
         self._batch_size = batch_size
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self._session = session
 
     def after_steps(self, progress: Progress) -> None:
         line = {
@@ -42,6 +58,8 @@ class MetricsLog(ProgressHook):
             "examples_per_sec": round(progress.steps * self._batch_size / progress.secs, 1),
             "time": round(time.time(), 3),
         }
+        for rate in self._session.graph.get_collection("learning_rate")[:1]:
+            line["learning_rate"] = float(f"{self._session.run(rate):.6g}")
         with contextlib.suppress(*storage.ERRORS):  # If the disk is full, a checkpoint will say so.
             json_files.append_line(self._path, FORMAT_VERSION, line)
 
@@ -61,7 +79,8 @@ class Results:
             if "global_step" in line
         }
 
-    def add(self, scores: Mapping[str, Any], step: int) -> None:
-        if step not in self.by_step():
+    def add(self, scores: Mapping[str, Any], step: int, *, is_retrained: bool = False) -> None:
+        """A step is scored once, unless a run that went back has reached it again."""
+        if is_retrained or step not in self.by_step():
             tf.io.gfile.makedirs(self._eval_dir)
             json_files.append_line(self._path, FORMAT_VERSION, {**scores, "global_step": step})

@@ -17,6 +17,7 @@ from typing import Any
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.legacy import modules, python_names
 from tpu_trainer.legacy.dialects import Dialects
+from tpu_trainer.machine import runtime
 
 _installed: "Installation | None" = None
 
@@ -78,6 +79,7 @@ class Installation(importlib.abc.MetaPathFinder):
             load = spec.loader.exec_module
 
             def load_and_patch(module: types.ModuleType) -> None:
+                runtime.set_variables()
                 load(module)
                 self._patch()
 

@@ -4,28 +4,28 @@ import importlib.machinery
 import os
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.legacy.installing import install_for
 
 
-def run_script(path: str, arguments: Sequence[str], tensorflow: int | None) -> None:
+def prepare(program: Sequence[str], tensorflow: int | None) -> Callable[[], object]:
+    """`program` is what would follow `python`. Returns the function that runs it."""
+    if program[0] == "-m":
+        _take_pythons_place(os.getcwd(), ["-m", *program[2:]])
+        install_for(_file_of(program[1]), tensorflow)
+        return lambda: runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+    path = program[0]
     if not os.path.exists(path):
         raise UsageError(f"The program must exist; received {path!r}. Check the path.")
     is_folder = os.path.isdir(path)
     main_file = os.path.join(path, "__main__.py") if is_folder else path
     if not os.path.isfile(main_file):
         raise UsageError(f"A folder must have a __main__.py to be run; {path!r} has none.")
-    _take_pythons_place(os.path.dirname(os.path.realpath(main_file)), [path, *arguments])
+    _take_pythons_place(os.path.dirname(os.path.realpath(main_file)), list(program))
     install_for(main_file, tensorflow)
-    _run_as_main(os.path.abspath(main_file))
-
-
-def run_module(name: str, arguments: Sequence[str], tensorflow: int | None) -> None:
-    _take_pythons_place(os.getcwd(), ["-m", *arguments])
-    install_for(_file_of(name), tensorflow)
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
+    return lambda: _run_as_main(os.path.abspath(main_file))
 
 
 def _take_pythons_place(first_on_path: str, argv: list[str]) -> None:

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,8 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
+from tpu_trainer.devices import cloud
+from tpu_trainer.estimator import rehearsal
 from tpu_trainer.legacy import tf1
 from tpu_trainer.legacy.modules import MissingName
+from tpu_trainer.machine import runtime
 
 _Resolver = tf.distribute.cluster_resolver.TPUClusterResolver
 
@@ -55,7 +57,7 @@ def _add_estimator_and_contrib() -> None:
 
 
 class _NoTpu(_Resolver):  # type: ignore[misc, valid-type]
-    """What a resolver becomes when nothing names a TPU. It is false, and knows of no machine."""
+    """What a resolver becomes when nothing names a TPU, or in a preflight. It is false."""
 
     task_type, task_id, tpu_hardware_feature = "worker", 0, None
 
@@ -81,12 +83,12 @@ def _allow_unnamed_tpus() -> None:
     @functools.wraps(initialize)
     def initialize_if_named(self: Any, tpu: Any = None, *args: Any, **kwargs: Any) -> None:
         name = tpu[0] if isinstance(tpu, list | tuple) and len(tpu) == 1 else tpu
-        in_environment = any(map(os.environ.get, ("TPU_NAME", "KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS")))
         # "" is how programs say "no TPU", whatever machine they are on.
-        if name or (name is None and in_environment):
-            initialize(self, name, *args, **kwargs)
+        name = runtime.tpu_in_environment() if name is None else name
+        if name and not rehearsal.current():
+            cloud.within_time(lambda: initialize(self, name, *args, **kwargs))
         else:
-            self.__class__ = _NoTpu
+            self.__class__, self.unresolved_name = _NoTpu, name
 
     _Resolver.__init__ = initialize_if_named
 

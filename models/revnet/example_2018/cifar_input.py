@@ -5,9 +5,10 @@ import functools
 import tensorflow as tf
 
 from tpu_trainer import UnsupportedError, UsageError
-from tpu_trainer.input import batches, decoding
-from tpu_trainer.input.examples import Split
+from tpu_trainer.input import batches, tables
+from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.sources import open_source
+from tpu_trainer.input.splitting import Splits
 from tpu_trainer.models.catalog import RECIPES
 
 _RECIPE = RECIPES["revnet-38"]
@@ -30,24 +31,24 @@ def get_ds_from_tfrecords(
         raise UnsupportedError("data_aug needs shuffle=True; received False.")
     examples, params = _load(data_dir, split), {"batch_size": batch_size}
     if shuffle:
-        dataset = batches.training_input_fn(examples, _RECIPE.augmentation if data_aug else None)(
-            params
-        )
-        dataset = dataset.take(epochs * len(examples) // batch_size if epochs else -1)
+        dataset = batches.training_input_fn(
+            examples, _RECIPE.augmentation({}) if data_aug else None
+        )(params)
+        dataset = dataset.take(epochs * len(examples.labels) // batch_size if epochs else -1)
     else:
         dataset = batches.evaluation_input_fn(examples)(params)
-        dataset = dataset.take(len(examples) // batch_size).repeat(epochs)
+        dataset = dataset.take(len(examples.labels) // batch_size).repeat(epochs)
     return dataset.map(
         lambda features, labels: (tf.image.per_image_standardization(features["image"]), labels)
     )
 
 
 @functools.cache
-def _load(data_dir: str, split: str) -> Split:
+def _load(data_dir: str, split: str) -> tables.InMemory:
     source = open_source(data_dir, None)
     if split not in source.splits and split != "train_all":
         raise UsageError(
             f"{data_dir} must have a {split} split; it has {', '.join(source.splits)}."
         )
-    examples = source.examples(split) if split in source.splits else source.training_examples()
-    return decoding.load(examples, _RECIPE.image_size)
+    examples = source.examples(split) if split in source.splits else Splits(source).training
+    return tables.load(examples, Framing(_RECIPE.image_size))

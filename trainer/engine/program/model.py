@@ -15,6 +15,8 @@ BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 # Ops that run their bodies as part of the step, which a dataset's `map`, say, does not.
 CONTROL_FLOW = LOOPS | BRANCHES | CALLS
+# In a traced graph, a device of this job is the pod's host whose number is the device's task.
+INPUT_HOST_JOB = "input_host"
 
 
 class Ref(NamedTuple):

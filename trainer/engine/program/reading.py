@@ -7,6 +7,7 @@ import tensorflow as tf
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.engine.program.model import (
+    INPUT_HOST_JOB,
     Argument,
     AttrValue,
     Node,
@@ -164,4 +165,6 @@ def _without_job(device: str) -> str:
     if not device:
         return device
     spec = tf.DeviceSpec.from_string(device)
+    if spec.job == INPUT_HOST_JOB:
+        return device
     return str(spec.replace(job=None, replica=None, task=None).to_string())

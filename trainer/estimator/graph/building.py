@@ -1,6 +1,7 @@
 """Traces a model for one mode, and sorts its work between the replicas and the host."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,10 +12,12 @@ from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.engine import Step, Trace
 from tpu_trainer.estimator import specs
+from tpu_trainer.estimator.graph.batch_norm_sums import summing_batch_norm
 from tpu_trainer.estimator.graph.calling import Model
+from tpu_trainer.estimator.graph.context import TPUContext
 from tpu_trainer.estimator.graph.feeding import build_feed
 from tpu_trainer.estimator.graph.gradient_sums import summing_optimizers
-from tpu_trainer.estimator.graph.layout import Feeding, Layout, TPUContext
+from tpu_trainer.estimator.graph.layout import Feeding, Layout
 from tpu_trainer.estimator.modes import ModeKeys
 
 
@@ -31,9 +34,8 @@ class ModelGraph:
         self.global_step = v1.train.create_global_step()
         tf_internals.create_global_step_read(trace.graph)
         with trace.on_host():
-            self.feed = build_feed(
-                lambda extra: model.call_input_fn(input_fn, mode, extra), layout, mode
-            )
+            call = functools.partial(model.call_input_fn, input_fn, mode)
+            self.feed = build_feed(call, layout, mode)
         self.step = Step(self.global_step, replica_inputs=self.feed.replica_inputs)
         spec = self._call_model_fn()
         self.keras_updates = trace.take_keras_updates()
@@ -79,14 +81,15 @@ class ModelGraph:
 
     def _call_model_fn(self) -> specs.EstimatorSpec | specs.TPUEstimatorSpec:
         layout, params = self.layout, dict(self.layout.model_params)
-        around: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if layout.use_tpu:
-            params["context"] = TPUContext(layout.replicas, layout.placement.host)
-            around = tf_internals.shard_count(layout.replicas)
-        elif layout.feeding is not Feeding.WHOLE:
-            around = summing_optimizers(layout.replicas)
         labels = None if self.mode == ModeKeys.PREDICT else self.feed.labels
-        with around:
+        with contextlib.ExitStack() as around:
+            if layout.use_tpu:
+                params["context"] = TPUContext(layout)
+                around.enter_context(tf_internals.shard_count(layout.replicas))
+            elif layout.feeding is not Feeding.WHOLE:
+                around.enter_context(summing_optimizers(layout.replicas))
+            if layout.replicas > 1:
+                around.enter_context(summing_batch_norm(layout.replicas))
             return self.model.call_model_fn(self.feed.features, labels, self.mode, params)
 
     def _add_host_calls(

@@ -7,11 +7,10 @@ from typing import Any
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
-from tpu_trainer.common.errors import UnsupportedError, UsageError
-from tpu_trainer.estimator.graph.layout import Feeding, Layout, TPUContext
+from tpu_trainer.common.errors import TpuRuleError, UnsupportedError, UsageError
+from tpu_trainer.estimator.graph.layout import Feeding, Layout
+from tpu_trainer.estimator.graph.sharing import DATASETS, CallInputFn, Input, call_for_hosts
 from tpu_trainer.estimator.modes import ModeKeys
-
-_DATASETS = (tf.data.Dataset, v1.data.Dataset)
 
 
 @dataclasses.dataclass
@@ -29,43 +28,41 @@ class Feed:
     real_replicas: tf.Tensor | None = None
 
 
-def build_feed(call_input_fn: Callable[[dict[str, Any]], Any], layout: Layout, mode: str) -> Feed:
-    """`call_input_fn` takes the entries to add to `params`."""
+def build_feed(call_input_fn: CallInputFn, layout: Layout, mode: str) -> Feed:
     feed = Feed()
-    calls = layout.replicas if layout.feeding is Feeding.OWN_INPUT else 1
-    inputs = []
-    for index in range(calls):
-        params = dict(layout.input_params)
-        if layout.use_tpu:
-            params["context"] = TPUContext(layout.replicas, layout.placement.host, (index, calls))
-        inputs.append(call_input_fn(params))
-
-    with tf.device("/device:CPU:0"):
-        if layout.feeding is Feeding.WHOLE:
-            feed.features, feed.labels = _next_batch(feed, inputs[0])
-            return feed
-        batches = _replica_batches(feed, inputs, layout, mode)
+    inputs = call_for_hosts(call_input_fn, layout)
+    share = layout.replicas // sum(each.turns for each in inputs)
+    batches = []
+    for each in inputs:
+        with tf.device(each.device):
+            if layout.feeding is Feeding.WHOLE:
+                feed.features, feed.labels = _puller(feed, each.source)()
+                return feed
+            batches += _replica_batches(feed, each, share, layout, mode)
     feed.features, feed.labels = _placeholders(feed, batches, layout)
     return feed
 
 
-def _replica_batches(feed: Feed, inputs: list[Any], layout: Layout, mode: str) -> list[Any]:
-    source, feeding = inputs[0], layout.feeding
+def _replica_batches(feed: Feed, given: Input, share: int, layout: Layout, mode: str) -> list[Any]:
+    """A batch for each of the `share` replicas of each of the input's turns."""
+    source, feeding = given.source, layout.feeding
     if feeding is Feeding.OWN_INPUT:
-        return [_next_batch(feed, each) for each in inputs]
+        return [_puller(feed, source)()]
     if feeding is Feeding.IN_TURN:
-        if not isinstance(source, _DATASETS):
+        if not isinstance(source, DATASETS):
             raise UsageError(
                 "With PER_HOST_V2 or train_distribute, input_fn must return a tf.data.Dataset; "
                 f"received {source!r}."
             )
         if mode != ModeKeys.PREDICT:
-            return _consecutive_batches(feed, source, layout.replicas, mode)
+            return _consecutive_batches(feed, source, share * given.turns, mode)
         source = source.rebatch(layout.global_batch_size)
-    batch = _next_batch(feed, source)
-    if mode == ModeKeys.PREDICT:
-        batch = _pad(feed, batch, layout)
-    return [batch] * layout.replicas if feeding is Feeding.BROADCAST else _split(batch, layout)
+    pull = _puller(feed, source)
+    batches: list[Any] = []
+    for _ in range(given.turns):
+        batch = _pad(feed, pull(), layout) if mode == ModeKeys.PREDICT else pull()
+        batches += [batch] * share if feeding is Feeding.BROADCAST else _split(batch, share, layout)
+    return batches
 
 
 def _iterator(feed: Feed, dataset: tf.data.Dataset) -> v1.data.Iterator:
@@ -74,10 +71,9 @@ def _iterator(feed: Feed, dataset: tf.data.Dataset) -> v1.data.Iterator:
     return iterator
 
 
-def _next_batch(feed: Feed, source: Any) -> tuple[Any, Any]:
-    return _features_and_labels(
-        _iterator(feed, source).get_next() if isinstance(source, _DATASETS) else source
-    )
+def _puller(feed: Feed, source: Any) -> Callable[[], tuple[Any, Any]]:
+    pull = _iterator(feed, source).get_next if isinstance(source, DATASETS) else lambda: source
+    return lambda: _features_and_labels(pull())
 
 
 def _features_and_labels(batch: Any) -> tuple[Any, Any]:
@@ -157,25 +153,25 @@ def _pad(feed: Feed, batch: tuple[Any, Any], layout: Layout) -> Any:
     return _repack(batch, [tf.gather(t, picks, axis=a) for t, a in zip(tensors, axes, strict=True)])
 
 
-def _split(batch: tuple[Any, Any], layout: Layout) -> list[Any]:
+def _split(batch: tuple[Any, Any], replicas: int, layout: Layout) -> list[Any]:
     pieces = []
     for tensor, axis in zip(_tensors(batch), _batch_axes(batch, layout), strict=True):
         _check_static(tensor)
-        if layout.replicas == 1:
+        if replicas == 1:
             pieces.append([tensor])
             continue
-        if axis >= tensor.shape.rank or tensor.shape.as_list()[axis] % layout.replicas:
+        if axis >= tensor.shape.rank or tensor.shape.as_list()[axis] % replicas:
             raise UsageError(
-                f"Each input is split among {layout.replicas} replicas along axis {axis}; one has "
+                f"Each input is split among {replicas} replicas along axis {axis}; one has "
                 f'shape {tensor.shape}. Batch it by params["batch_size"].'
             )
-        pieces.append(tf.split(tensor, layout.replicas, axis))
+        pieces.append(tf.split(tensor, replicas, axis))
     return [_repack(batch, own) for own in zip(*pieces, strict=True)]
 
 
 def _check_static(tensor: tf.Tensor) -> None:
     if not tensor.shape.is_fully_defined():
-        raise UsageError(
+        raise TpuRuleError(
             f"With use_tpu=True every input must have a static shape; input_fn gave one of shape "
             f"{tensor.shape}. Batch with drop_remainder=True, or pad to a fixed size and call "
             "tf.ensure_shape."

@@ -31,6 +31,7 @@ class Layout:
     model_params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     batch_axis: Sequence[int] | None = None
     host_call_every_n_steps: int = 1
+    input_hosts: int = 1  # How many hosts each read the batches of their own replicas.
 
     @property
     def replicas(self) -> int:
@@ -39,34 +40,3 @@ class Layout:
     @property
     def use_tpu(self) -> bool:
         return self.loop_length is not None
-
-
-@dataclasses.dataclass(frozen=True)
-class TPUContext:
-    """`params["context"]`. All input is read on one host."""
-
-    num_replicas: int
-    host_device: str
-    # For `input_fn` only: which of how many calls this is.
-    invocation: tuple[int, int] | None = None
-    num_hosts: int = 1
-    device_assignment: None = None
-
-    @property
-    def num_of_replicas_per_host(self) -> int:
-        return self.num_replicas
-
-    @property
-    def current_host(self) -> int:
-        self.current_input_fn_deployment()
-        return 0
-
-    def current_input_fn_deployment(self) -> tuple[str, int, int, int]:
-        """The device, this call's index, the number of calls, and the replicas that it feeds."""
-        if self.invocation is None:
-            raise RuntimeError("Only the context given to input_fn knows about input deployment.")
-        index, count = self.invocation
-        return self.host_device, index, count, self.num_replicas // count
-
-    def tpu_host_placement_function(self, host_id: int) -> str:
-        return self.host_device

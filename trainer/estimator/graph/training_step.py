@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common.errors import TpuRuleError
 from tpu_trainer.common.log import logger
 from tpu_trainer.engine import needed_ops, sums_across_replicas, written_variables
 from tpu_trainer.estimator.graph.building import ModelGraph
@@ -46,7 +46,7 @@ def _check_replicas_agree(graph: ModelGraph) -> None:
         if graph.layout.use_tpu
         else "Under train_distribute, update weights through an optimizer's own apply_gradients."
     )
-    raise UsageError(
+    raise TpuRuleError(
         f"A training step on {graph.layout.replicas} replicas must sum its gradients across them, "
         f"or each would train its own model; this one sums nothing. {remedy}"
     )

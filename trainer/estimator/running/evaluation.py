@@ -29,21 +29,11 @@ def evaluate(
     trace = Trace(model.config.tf_random_seed)
     with trace.building():
         graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.EVAL)
-        metrics = dict(graph.spec.eval_metric_ops)
-        for name in metrics.keys() & {"loss", "global_step"}:
-            raise UsageError(
-                f"No metric may be named {name!r}, which evaluate itself reports. Rename it."
-            )
-        weight = graph.feed.real_replicas
-        with trace.on_host():
-            metrics["loss"] = tf.compat.v1.metrics.mean(
-                graph.mean_loss(), 1.0 if weight is None else weight
-            )
-        updates = [update for _, update in metrics.values()]
-        graph.run_on_host(updates)
+        metrics = complete_step(graph)
         runner = Runner(graph, [*hooks, *graph.spec.evaluation_hooks], checkpoint)
 
     with runner.running(workspace):
+        updates = [update for _, update in metrics.values()]
         limit, done = steps or sys.maxsize, 0
         while done < limit and not runner.should_stop:
             done += runner.run_round(updates, most=limit - done).iterations
@@ -54,3 +44,19 @@ def evaluate(
             )
         values = {name: value for name, (value, _) in sorted(metrics.items())}
         return dict(runner.session.run({**values, "global_step": graph.global_step}))
+
+
+def complete_step(graph: ModelGraph) -> dict[str, tuple[Any, Any]]:
+    """Adds the updates of the metrics and the loss. Returns each one's value and update."""
+    metrics = dict(graph.spec.eval_metric_ops)
+    for name in metrics.keys() & {"loss", "global_step"}:
+        raise UsageError(
+            f"No metric may be named {name!r}, which evaluate itself reports. Rename it."
+        )
+    weight = graph.feed.real_replicas
+    with graph.trace.on_host():
+        metrics["loss"] = tf.compat.v1.metrics.mean(
+            graph.mean_loss(), 1.0 if weight is None else weight
+        )
+    graph.run_on_host(update for _, update in metrics.values())
+    return metrics

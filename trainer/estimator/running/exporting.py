@@ -78,9 +78,7 @@ def _publish(draft: str, folder: str) -> None:
         tf.io.gfile.rename(draft, folder)
         return
     # Cloud Storage moves a file at a time. A folder is a SavedModel once it has its graph.
-    paths = [
-        os.path.join(parent, name) for parent, _, names in tf.io.gfile.walk(draft) for name in names
-    ]
+    paths = storage.files_under(draft)
     for path in sorted(paths, key=lambda path: os.path.basename(path).startswith("saved_model.pb")):
         destination = folder + path.removeprefix(draft)
         tf.io.gfile.makedirs(os.path.dirname(destination))

@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import TrainerError
+from tpu_trainer.common.log import some_of
 from tpu_trainer.engine import Session
 
 _MOST_NAMED = 3
@@ -48,8 +49,7 @@ class HealthCheck:
 
     def _name_unhealthy(self) -> str:
         names = [name for name in self._unhealthy(self._variables) if name not in self._exempt]
-        more = len(names) - _MOST_NAMED
-        return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+        return some_of(names, _MOST_NAMED)
 
     def _unhealthy(self, variables: Sequence[tf.Variable]) -> list[str]:
         values = self._session.compute(

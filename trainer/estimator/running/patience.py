@@ -8,6 +8,7 @@ from typing import TypeVar
 from tpu_trainer.common import signals
 from tpu_trainer.common.errors import TrainerError
 from tpu_trainer.common.log import logger
+from tpu_trainer.devices import Placement
 from tpu_trainer.estimator.run_config import BaseRunConfig
 
 T = TypeVar("T")
@@ -23,7 +24,8 @@ class StallError(TrainerError, TimeoutError):
 
 
 class Patience:
-    def __init__(self, config: BaseRunConfig) -> None:
+    def __init__(self, config: BaseRunConfig, placement: Placement) -> None:
+        self._placement = placement
         self._warning_secs = config.stall_warning_secs
         self._timeout_secs = config.stall_timeout_secs
 
@@ -35,7 +37,9 @@ class Patience:
     ) -> T:
         """`describe` says what it waits for. After a signal it stops waiting if `may_abandon`."""
         started, next_warning = time.monotonic(), self._warning_secs
+        self._placement.raise_if_lost()
         while not _is_done(future):
+            self._placement.raise_if_lost()
             secs = time.monotonic() - started
             if (signals.secs_pending() or 0) > STEP_GRACE_SECS and may_abandon():
                 signals.raise_if_pending()

@@ -27,10 +27,7 @@ def predict_batches(
     trace = Trace(model.config.tf_random_seed)
     with trace.building():
         graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.PREDICT)
-        predictions = _select(graph.spec.predictions, keys)
-        if not graph.step.is_whole:
-            predictions = tf.nest.map_structure(lambda each: _real_rows(graph, each), predictions)
-            graph.step.reports = tf.nest.flatten(predictions)
+        predictions = complete_step(graph, keys)
         runner = Runner(graph, [*hooks, *graph.spec.prediction_hooks], checkpoint)
 
     with runner.running(workspace):
@@ -38,6 +35,15 @@ def predict_batches(
             done = runner.run_round(predictions, most=1, fetch=predictions)
             if done.iterations:
                 yield done.fetched
+
+
+def complete_step(graph: ModelGraph, keys: Collection[str] | None) -> Any:
+    """Has the wanted predictions sent to the host, and returns them as they are there."""
+    predictions = _select(graph.spec.predictions, keys)
+    if not graph.step.is_whole:
+        predictions = tf.nest.map_structure(lambda each: _real_rows(graph, each), predictions)
+        graph.step.reports = tf.nest.flatten(predictions)
+    return predictions
 
 
 def single_examples(batch: Any) -> Iterator[Any]:

@@ -12,7 +12,9 @@ from typing import Any
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
-from tpu_trainer.common import signals
+from tpu_trainer.common import signals, storage
+from tpu_trainer.common.errors import DevicesLostError
+from tpu_trainer.devices import Placement
 from tpu_trainer.engine import Fetches, Loop, LoopResult, Session, Workspace, failures
 from tpu_trainer.estimator.graph.building import ModelGraph
 from tpu_trainer.estimator.running.hooks import Hooks
@@ -46,7 +48,7 @@ class Runner:
         self.hooks = Hooks(hooks)
         self.hooks.begin()
         self._startup.finalize()
-        self.patience = Patience(graph.model.config)
+        self.patience = Patience(graph.model.config, graph.layout.placement)
         self._coordinator = tf.train.Coordinator()
         self._stop_requested = False
         self._has_stepped = False
@@ -56,6 +58,7 @@ class Runner:
     def running(self, workspace: Workspace) -> Iterator[None]:
         """Starts the session and the hooks. Hooks see the end only if nothing went wrong."""
         with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(_minding(self._graph.layout.placement))
             self.session = cleanup.enter_context(Session(self._graph.trace, workspace))
             self.loop = Loop(self.session, self._graph.step, self._wait_for_steps)
             cleanup.callback(self.loop.close)
@@ -158,3 +161,18 @@ class Runner:
     def _as_default(self) -> Any:
         # Hooks look their tensors up in the default graph.
         return self._graph.trace.graph.as_default()
+
+
+@contextlib.contextmanager
+def _minding(placement: Placement) -> Iterator[None]:
+    """Tells the loss of another machine from a fault of the program's."""
+    try:
+        with placement.watching():
+            yield
+    except (tf.errors.UnavailableError, tf.errors.AbortedError) as error:
+        if not placement.is_remote:
+            raise
+        raise DevicesLostError(
+            f"The TPU has stopped answering ({storage.reason(error)}). Run the same command again "
+            "once it is back: it continues from the last checkpoint."
+        ) from None

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
-from tpu_trainer.common.log import logger
+from tpu_trainer.common.log import logger, some_of
 from tpu_trainer.engine import Session, Trace, needed_ops, written_variables
 from tpu_trainer.estimator.graph.calling import Model
 from tpu_trainer.estimator.modes import ModeKeys
@@ -86,11 +86,7 @@ def _origins(graph: tf.Graph, scaffold: v1.train.Scaffold) -> str:
         origin = "Untrained" if source is None else f"From {os.fsdecode(np.asarray(source).item())}"
         if variable is not v1.train.get_global_step(graph):
             by_origin.setdefault(origin, []).append(variable.op.name)
-    sentences = [
-        f"{origin}: {', '.join(names[:_MOST_NAMED])}"
-        + (f" and {len(names) - _MOST_NAMED} more." if len(names) > _MOST_NAMED else ".")
-        for origin, names in by_origin.items()
-    ]
+    sentences = [f"{origin}: {some_of(names, _MOST_NAMED)}." for origin, names in by_origin.items()]
     return " ".join(
         sentences + ["The Scaffold's init_fn may replace them."] * bool(scaffold.init_fn)
     )

@@ -25,6 +25,7 @@ from tpu_trainer.estimator.running.events import EventWriter
 from tpu_trainer.estimator.running.health import HealthCheck
 from tpu_trainer.estimator.running.hooks import Progress
 from tpu_trainer.estimator.running.patience import StallError
+from tpu_trainer.estimator.running.profiling import Profiler
 from tpu_trainer.estimator.running.reporting import Reporter
 from tpu_trainer.estimator.running.runner import Round, Runner
 from tpu_trainer.estimator.specs import Hook
@@ -54,6 +55,7 @@ class Training:
         self._checkpoint = checkpoint
         self._checkpointer: Checkpointer | None = None
         self._has_ended = False
+        self._profiler = Profiler(self._model_dir)
         trace = Trace(config.tf_random_seed)
         with trace.building():
             self._graph = graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.TRAIN)
@@ -67,7 +69,6 @@ class Training:
         self, workspace: Workspace, events: EventWriter, steps: int | None, max_steps: int | None
     ) -> None:
         runner, graph = self._runner, self._graph
-        self._target = max_steps
         finishing.note_started(self._model_dir)
         with runner.running(workspace), graph.trace.graph.as_default():
             step = self._step()
@@ -79,7 +80,8 @@ class Training:
                 self._positions.restore(position.notes, position.tensors)
             with signals.deferring(), self._checkpointing(step, events):
                 reporter = Reporter(self._config, events, step, graph.layout.global_batch_size)
-                self._train(step, reporter)
+                with contextlib.closing(self._profiler):
+                    self._train(step, reporter)
                 step, self._has_ended = self._step(), True
                 self._health.check_weights(step)
                 if self._checkpointer:
@@ -168,7 +170,8 @@ class Training:
                 break
         if runner.input_ended:
             self._report_end_of_input(step, has_trained=loss is not None)
-        logger.info("Loss for final step: %s.", loss)
+        if loss is not None:
+            logger.info("Loss for final step: %s.", loss)
 
     def _report_end_of_input(self, step: int, has_trained: bool) -> None:
         if not has_trained and not any(self._runner.loop.batches_taken.values()):
@@ -187,6 +190,7 @@ class Training:
         summary_op = graph.spec.scaffold.summary_op
         most = sys.maxsize if self._advances_step and graph.layout.use_tpu else most
         stops = [self._target, checkpointer.next_step if checkpointer else None]
+        stops.append(self._profiler.before_round(step))
         if graph.layout.use_tpu:  # Reports wait for the end of the loop.
             wants_summary = reporter.summary_is_due(step + self._runner.round_length())
         elif summary_op is None or reporter.next_summary_step is None:

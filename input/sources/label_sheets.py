@@ -1,0 +1,154 @@
+"""A folder of images, and a sheet such as `train.csv` that gives each one's label."""
+
+import dataclasses
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common.log import logger, some_of
+from tpu_trainer.input.examples import Example, Source, numbered_classes
+from tpu_trainer.input.sources import files, layout, sheet_parsing
+from tpu_trainer.input.sources.sheet_parsing import Row
+
+_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})([.,]0*)?")  # A spreadsheet may write 3 as 3.0.
+
+Labelled = list[tuple[Example, Row]]
+
+
+def sheets_in(folder: str) -> dict[str, str]:
+    """Each split's sheet."""
+    found: dict[str, str] = {}
+    # The shortest name wins, so that train.csv does over train_folds.csv or "train (1).csv".
+    for name in sorted(files.entries(folder), key=len):
+        stem, suffix = os.path.splitext(name.lower())
+        split = layout.split_in_name(stem) or ("train" if stem in ("labels", "metadata") else None)
+        if split and suffix in (".csv", ".tsv") and "submission" not in stem:
+            found.setdefault(split, os.path.join(folder, name))
+    return found
+
+
+def recognize(folder: str, dataset: str | None) -> Source | None:
+    sheets = sheets_in(folder)
+    if "train" not in sheets:
+        return None
+    tables = {split: sheet_parsing.parse(files.read_text(p), p) for split, p in sheets.items()}
+    if tables["train"] is None:
+        raise UsageError(
+            f"{sheets['train']} must have a header with the columns image_id and label; no line "
+            "of it has both. Rename the columns, or move it away if folders give the classes."
+        )
+    index = _Images(folder)
+    found = {
+        split: _match(rows, index, split, sheets[split])
+        for split, rows in tables.items()
+        if rows is not None and (split == "train" or any(row.label for row in rows))
+    }
+    texts = {row.label for pairs in found.values() for _, row in pairs}
+    are_names = not all(map(_WHOLE_NUMBER.fullmatch, texts))
+    if are_names:
+        numbers = _number_names(found, sheets)
+    else:
+        numbers = {text: int(re.split(r"[.,]", text)[0]) for text in texts}
+    splits = {
+        split: [dataclasses.replace(each, label=numbers[row.label]) for each, row in pairs]
+        for split, pairs in found.items()
+    }
+    class_names = (
+        sorted(numbers)
+        if are_names
+        else layout.class_names_beside(folder) or numbered_classes(splits["train"])
+    )
+    readers: dict[str, Callable[[], list[Example]]] = {
+        split: functools.partial(list, examples) for split, examples in splits.items()
+    }
+    name = dataset or files.base_name(folder)
+    return Source(name, folder, class_names, readers, labels_are_names=are_names)
+
+
+class _Images:
+    """Finds an image by its path, its name or its name less the suffix, in any letter case."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._paths: dict[str, list[str]] = {}
+        for path in layout.images_under(folder):
+            parts = _plain(path).casefold().split("/")
+            tails = {"/".join(parts[start:]) for start in range(len(parts))}
+            for key in tails | {os.path.splitext(tail)[0] for tail in tails}:
+                self._paths.setdefault(key, []).append(path)
+
+    def find(self, given: str, split: str) -> list[str]:
+        """More than one means that the name is ambiguous."""
+        name = _plain(given).removeprefix("./")
+        paths = self._paths.get(name.casefold(), [])
+        paths = [path for path in paths if _split_of(path) == split] or [
+            path for path in paths if split == "test" or _split_of(path) != "test"
+        ]
+        return [path for path in paths if f"/{_plain(path)}".endswith(f"/{name}")] or paths
+
+
+def _split_of(path: str) -> str | None:
+    return layout.split_of_folder(path.partition("/")[0])
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\\", "/")
+
+
+def _match(rows: Sequence[Row], images: _Images, split: str, sheet: str) -> Labelled:
+    found: dict[str, tuple[Example, Row]] = {}
+    missing = []
+    for row in rows:
+        row = row._replace(label=unicodedata.normalize("NFC", row.label))
+        where, paths = f"line {row.line} of {sheet}", images.find(row.image, split)
+        if not paths:
+            missing.append(repr(row.image))
+            continue
+        if len(paths) > 1:
+            raise UsageError(
+                f"A row must name one image; {row.image!r}, on {where}, could be "
+                f"{some_of(paths, 3)}. Give its folder and its suffix too."
+            )
+        if not row.label:
+            raise UsageError(f"Each image must have a label; {row.image!r}, on {where}, has none.")
+        example = dataclasses.replace(layout.file_example(images.folder, paths[0]), id=row.image)
+        _, first = found.setdefault(paths[0], (example, row))
+        if first.label != row.label:
+            raise UsageError(
+                f"An image must have one label; {row.image!r} has {first.label!r} on line "
+                f"{first.line}, and {row.label!r} on {where}. Delete one of them."
+            )
+    if not found:
+        raise UsageError(
+            f"The images that {sheet} names must be under {images.folder}; none of its "
+            f"{len(rows):,} rows names one that is. {some_of(missing, 3)}"
+        )
+    if missing:
+        logger.warning(
+            "Skipped %d rows of %s whose images are missing: %s",
+            *(len(missing), sheet, some_of(missing, 10)),
+        )
+    return list(found.values())
+
+
+def _number_names(found: Mapping[str, Labelled], sheets: Mapping[str, str]) -> dict[str, int]:
+    """Refuses labels that look like a slip, since each would become a class of its own."""
+    rows = [(row, sheets[split]) for split, pairs in found.items() for _, row in pairs]
+    odd = [(row, sheet) for row, sheet in rows if not _WHOLE_NUMBER.fullmatch(row.label)]
+    if len(odd) < len(rows) / 5:
+        raise UsageError(
+            f"Labels must be all numbers or all names; line {odd[0][0].line} of {odd[0][1]} has "
+            f"{odd[0][0].label!r} among numbers. Correct it."
+        )
+    spellings: dict[str, str] = {}
+    for row, sheet in rows:
+        first = spellings.setdefault(row.label.casefold(), row.label)
+        if first != row.label and len(first) > 1:
+            raise UsageError(
+                f"A class must be spelt one way; line {row.line} of {sheet} has {row.label!r}, "
+                f"and an earlier one {first!r}. Make them the same, or tell them further apart."
+            )
+    return {name: number for number, name in enumerate(sorted({row.label for row, _ in rows}))}

@@ -1,0 +1,103 @@
+"""A split as rows that can be fetched by number: held in memory, or decoded when asked for."""
+
+import dataclasses
+import pathlib
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from tpu_trainer.common.log import logger
+from tpu_trainer.input import decoding
+from tpu_trainer.input.examples import Example, Examples
+from tpu_trainer.input.framing import Framing
+
+Indices = NDArray[np.int64]
+
+
+class Table(Protocol):
+    @property
+    def labels(self) -> NDArray[np.int32]: ...
+
+    @property
+    def examples(self) -> Examples: ...
+
+    @property
+    def feature(self) -> tuple[str, np.dtype[Any], tuple[int, ...]]:
+        """The key under which a model gets a row, and the row's dtype and shape."""
+
+    def rows(self, indices: Indices) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Also returns which of them could be read. The others are blank."""
+
+
+@dataclasses.dataclass(frozen=True)
+class InMemory:
+    values: NDArray[Any]  # Images, or whatever `key` says.
+    labels: NDArray[np.int32]
+    examples: Examples = ()
+    key: str = "image"
+
+    @property
+    def feature(self) -> tuple[str, np.dtype[Any], tuple[int, ...]]:
+        return self.key, self.values.dtype, self.values.shape[1:]
+
+    def rows(self, indices: Indices) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        return self.values[indices], np.ones(len(indices), bool)
+
+
+class OnDemand:
+    """For more images than memory holds. Each is decoded whenever it is needed."""
+
+    def __init__(self, examples: Examples, framing: Framing) -> None:
+        self.examples = examples
+        self.labels = labels_of(examples)
+        self.feature = "image", np.dtype(np.uint8), (framing.size, framing.size, 3)
+        self._framing = framing
+        self._skipped: set[str] = set()
+
+    def rows(self, indices: Indices) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        distinct, places = np.unique(indices, return_inverse=True)
+        examples = [self.examples[index] for index in distinct]
+        images = np.zeros((len(examples), *self.feature[2]), np.uint8)
+        is_read = np.zeros(len(examples), bool)
+        for row, image in enumerate(decoding.decode_all(examples, self._framing)):
+            if isinstance(image, Exception):
+                self._skip(examples[row], image)
+            else:
+                images[row], is_read[row] = image, True
+        return images[places], is_read[places]
+
+    def _skip(self, example: Example, error: Exception) -> None:
+        if isinstance(error, decoding.TooLargeError):
+            raise error
+        if example.name not in self._skipped:
+            self._skipped.add(example.name)
+            logger.warning(
+                "Skipping %s, which cannot be decoded (%d so far).",
+                example.name,
+                len(self._skipped),
+            )
+
+
+def load(examples: Examples, framing: Framing) -> InMemory:
+    """Decodes every image once, and leaves out those that cannot be."""
+    images = np.empty((len(examples), framing.size, framing.size, 3), np.uint8)
+    kept: list[Example] = []
+    for example, image in decoding.usable(examples, framing):
+        images[len(kept)] = image
+        kept.append(example)
+    return InMemory(images[: len(kept)], labels_of(kept), kept)
+
+
+def labels_of(examples: Iterable[Example]) -> NDArray[np.int32]:
+    return np.array([max(example.label, -1) for example in examples], np.int32)
+
+
+def usual_memory_budget() -> int:
+    """A quarter of the machine's memory, or of its container's."""
+    limit = pathlib.Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    total = psutil.virtual_memory().total
+    return min(total, int(text) if text.isdigit() else total) // 4

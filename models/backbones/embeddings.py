@@ -1,0 +1,96 @@
+"""Runs a frozen backbone over a split once, and keeps what it gave for every epoch and restart."""
+
+import hashlib
+import io
+import json
+import os
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_trainer import TPUEstimator, TPUEstimatorSpec
+from tpu_trainer.checkpoints import finishing
+from tpu_trainer.common import storage
+from tpu_trainer.common.log import logger
+from tpu_trainer.estimator.specs import Hook
+from tpu_trainer.input import batches, tables
+from tpu_trainer.input.examples import Example, Examples
+from tpu_trainer.input.framing import Framing
+from tpu_trainer.models import backbones, classification
+from tpu_trainer.models.classification import Features, Params
+
+FORMAT_VERSION = 1
+USUAL_BYTES = 2048 * 4  # For one image.
+
+
+def model_fn(features: Features, mode: str, params: Params) -> TPUEstimatorSpec:
+    classification.use_precision(params)
+    backbone = backbones.build(params["backbone"], trainable=False)
+    return TPUEstimatorSpec(mode, backbone(features["image"], training=False))
+
+
+def save_backbone(trainer: TPUEstimator, frame: Framing, hooks: Sequence[Hook] = ()) -> None:
+    """Writes the checkpoint of step 0, so that features are those of the run's own weights."""
+    if trainer.latest_checkpoint() is None:
+        trainer.train(batches.blank_input_fn(frame.size), [*hooks, _StopAtOnce()])
+        finishing.note_started(trainer.model_dir)
+
+
+class _StopAtOnce(Hook):
+    def after_create_session(self, session: Any, coord: tf.train.Coordinator) -> None:
+        coord.request_stop()
+
+
+class EmbeddingCache:
+    """`estimator` runs this module's `model_fn`, on a checkpoint that has the frozen backbone."""
+
+    def __init__(self, estimator: TPUEstimator, frame: Framing, may_write: bool) -> None:
+        self._estimator = estimator
+        self._frame = frame
+        self._may_write = may_write
+
+    def table(self, examples: Examples) -> tables.InMemory:
+        path = os.path.join(self._estimator.model_dir, "features", f"{self._key(examples)}.npz")
+        values, kept = _read(path) or self._compute(examples, path)
+        chosen = [examples[index] for index in kept]
+        return tables.InMemory(values, tables.labels_of(chosen), chosen, key="embedding")
+
+    def _key(self, examples: Examples) -> str:
+        """Changes with any image's contents, however its file was replaced."""
+        params = self._estimator.params
+        settings = [FORMAT_VERSION, params["backbone"], params["precision"], repr(self._frame)]
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        for example in examples:
+            try:
+                content = example.read()
+            except OSError:
+                content = b""
+            digest.update(hashlib.sha256(bytes(content)).digest())
+        return digest.hexdigest()[:32]
+
+    def _compute(self, examples: Examples, path: str) -> tuple[Any, Any]:
+        logger.info("Computing the frozen backbone's features of %s images.", f"{len(examples):,}")
+        kept: list[Example] = []
+        input_fn = batches.prediction_input_fn(examples, self._frame, kept.append)
+        values = np.concatenate(
+            list(self._estimator.predict(input_fn, yield_single_examples=False))
+        )
+        names = {example.name for example in kept}
+        indices = [index for index, example in enumerate(examples) if example.name in names]
+        if self._may_write:
+            written = io.BytesIO()
+            np.savez(written, values=values, kept=indices)
+            tf.io.gfile.makedirs(os.path.dirname(path))
+            storage.replace(path, written.getvalue())
+        return values, indices
+
+
+def _read(path: str) -> tuple[Any, Any] | None:
+    try:
+        with np.load(io.BytesIO(storage.read(path) or b"")) as stored:
+            return stored["values"], stored["kept"]
+    except (EOFError, KeyError, ValueError, zipfile.BadZipFile):  # It is only a cache.
+        return None

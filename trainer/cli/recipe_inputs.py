@@ -1,0 +1,107 @@
+"""Decides how each split reaches the model: from memory, as cached features, or streamed."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpu_trainer.cli import settings
+from tpu_trainer.cli.recipe_run import RecipeRun
+from tpu_trainer.common.log import logger
+from tpu_trainer.input import batches, streaming, tables
+from tpu_trainer.input.examples import Example, Examples
+from tpu_trainer.models.backbones import embeddings
+
+Classified = Iterator[tuple[Example, NDArray[Any]]]  # With each class's probability.
+
+
+class RecipeInputs:
+    def __init__(self, run: RecipeRun, *, trains: bool) -> None:
+        """One that trains needs the trainer's lease."""
+        self._run, self._trains = run, trains
+        flags = run.flags
+        self._budget = flags.memory_gb * 1e9 if flags.memory_gb else tables.usual_memory_budget()
+
+    def for_training(self) -> batches.InputFn:
+        run, flags, examples = self._run, self._run.flags, self._run.splits.training
+        logger.info(
+            "Training %s to step %s at batch %d, on %s images of %d classes from %s.",
+            *(flags.config, f"{run.train_steps:,}", run.batch_sizes.train),
+            *(f"{len(examples):,}", len(run.classes), run.splits.source.location),
+        )
+        changes = run.recipe.augmentation(run.estimator.params) if flags.augment_data else None
+        table = self._table(examples, as_features=not changes)
+        if table is None:
+            return streaming.training_input_fn(examples, run.frame, changes, flags.seed)
+        return batches.training_input_fn(table, changes, flags.seed)
+
+    def for_evaluation(self) -> batches.InputFn:
+        return self._for_scoring(self._evaluation_examples, self._evaluation_table)
+
+    def for_the_test(self) -> batches.InputFn | None:
+        examples = self._for_a_smoke_test(self._run.splits.test)
+        return self._for_scoring(examples, self._table(examples)) if examples else None
+
+    def classify(self, examples: Examples, checkpoint: str | None) -> Classified:
+        """In order, less those that cannot be decoded."""
+        given: list[Example] = []
+        input_fn = batches.prediction_input_fn(examples, self._run.frame, given.append)
+        for index, chances in enumerate(self._probabilities(input_fn, checkpoint)):
+            yield given[index], chances
+
+    def classify_evaluation(self, checkpoint: str | None) -> Classified:
+        table = self._evaluation_table
+        if not isinstance(table, tables.InMemory):
+            return self.classify(self._evaluation_examples, checkpoint)
+        padded = list(self._probabilities(batches.evaluation_input_fn(table), checkpoint))
+        return zip(table.examples, padded, strict=False)
+
+    def _probabilities(self, input_fn: batches.InputFn, checkpoint: str | None) -> Iterator[Any]:
+        predictions = self._run.estimator.predict(input_fn, ["probabilities"], None, checkpoint)
+        return (np.asarray(each["probabilities"]) for each in predictions)
+
+    @functools.cached_property
+    def _evaluation_examples(self) -> Examples:
+        return self._for_a_smoke_test(self._run.splits.evaluation)
+
+    @functools.cached_property
+    def _evaluation_table(self) -> tables.Table | None:
+        return self._table(self._evaluation_examples)
+
+    def _for_a_smoke_test(self, examples: Examples) -> Examples:
+        most = settings.SMOKE_TEST_STEPS * self._run.batch_sizes.eval
+        if self._run.flags.smoke_test and len(examples) > most:
+            return [examples[index * len(examples) // most] for index in range(most)]
+        return examples
+
+    def _for_scoring(self, examples: Examples, table: tables.Table | None) -> batches.InputFn:
+        if table is None:
+            return streaming.evaluation_input_fn(examples, self._run.frame)
+        return batches.evaluation_input_fn(table)
+
+    def _table(self, examples: Examples, as_features: bool = True) -> tables.Table | None:
+        """None for records that TensorFlow is to read itself."""
+        run = self._run
+        if run.placement.is_remote and streaming.can_stream(examples):
+            return None
+        if as_features and self._has_features(len(examples)):
+            return self._features.table(examples)
+        if len(examples) * 3 * run.frame.size**2 <= self._budget:
+            return tables.load(examples, run.frame)
+        logger.info("Streaming %s images, which --memory_gb does not hold.", f"{len(examples):,}")
+        return None if streaming.can_stream(examples) else tables.OnDemand(examples, run.frame)
+
+    def _has_features(self, count: int) -> bool:
+        run = self._run
+        fits = count * embeddings.USUAL_BYTES <= self._budget
+        return settings.is_frozen(run.flags, run.recipe) and fits and not run.placement.is_remote
+
+    @functools.cached_property
+    def _features(self) -> embeddings.EmbeddingCache:
+        run = self._run
+        if self._trains:
+            embeddings.save_backbone(run.estimator, run.frame, [run.summary])
+        estimator = run.variant(model_fn=embeddings.model_fn)
+        return embeddings.EmbeddingCache(estimator, run.frame, may_write=self._trains)

@@ -1,0 +1,136 @@
+"""`predict`, `export` and `report`."""
+
+import os
+import pathlib
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl.flags import FlagValues
+
+from tpu_trainer import checkpoints
+from tpu_trainer.checkpoints import files
+from tpu_trainer.cli.recipe_inputs import RecipeInputs
+from tpu_trainer.cli.recipe_run import RecipeRun
+from tpu_trainer.common import storage
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common.log import logger
+from tpu_trainer.input import decoding
+from tpu_trainer.input.examples import Examples, Pixels
+from tpu_trainer.input.framing import Framing
+from tpu_trainer.input.sources import find_source, unlabelled
+from tpu_trainer.jobs import predictions, records
+from tpu_trainer.jobs import report as reports
+
+_PICTURE = Framing(160)
+
+
+def predict(flags: FlagValues, paths: Sequence[str]) -> dict[str, Any]:
+    if flags.output:
+        predictions.check_path(flags.output)
+    run, checkpoint = _trained(flags, "predict")
+    paths = [*filter(None, [flags.input]), *paths]
+    examples = unlabelled.examples_at(paths) if paths else _test_images(run)
+    classified = RecipeInputs(run, trains=False).classify(examples, checkpoint)
+    output = flags.output or os.path.join(flags.model_dir, "predictions.csv")
+    columns = predictions.Columns(
+        run.classes, run.labels_are_names, flags.class_names, flags.probabilities
+    )
+    count = predictions.write(output, ((e.id or e.name, p) for e, p in classified), columns)
+    step = checkpoints.global_step_of(checkpoint)
+    skipped = len(examples) - count
+    return {"global_step": step, "examples": count, "skipped": skipped, "output": output}
+
+
+def export(flags: FlagValues) -> dict[str, Any]:
+    run, checkpoint = _trained(flags, "export")
+    base = flags.output_dir or os.path.join(flags.model_dir, "export")
+    with tempfile.TemporaryDirectory() as scratch:
+        labels = pathlib.Path(scratch, "labels.txt")
+        labels.write_text("".join(f"{name}\n" for name in run.classes), "utf-8", "backslashreplace")
+        assets = {labels.name: str(labels)}
+        made = run.estimator.export_saved_model(base, run.receiver_fn(), assets, False, checkpoint)
+    folder = os.fsdecode(made)
+    result = {"global_step": checkpoints.global_step_of(checkpoint), "export_dir": folder}
+    return result | ({"zip": storage.pack(folder)} if flags.zip else {})
+
+
+def report(flags: FlagValues) -> dict[str, Any]:
+    if flags.output and not flags.output.lower().endswith((".html", ".htm")):
+        raise UsageError(f"--output must be an .html file; received {flags.output!r}.")
+    run, checkpoint = _trained(flags, "report")
+    has_data = flags["data_dir"].present or not flags.data_dir or tf.io.gfile.exists(flags.data_dir)
+    if not has_data:
+        logger.warning("%s is not here, so the page lacks the mistakes.", flags.data_dir)
+    inputs = RecipeInputs(run, trains=False) if has_data else None
+    path = write_report(run, inputs, checkpoint)
+    return {"global_step": checkpoints.global_step_of(checkpoint), "report": path}
+
+
+def write_report(run: RecipeRun, inputs: RecipeInputs | None, checkpoint: str | None) -> str:
+    """Without `inputs` the page has only what the run's records say."""
+    model_dir = run.estimator.model_dir
+    path: str = run.flags.output or os.path.join(model_dir, "report.html")
+    description = records.read_run(model_dir)
+    assert description is not None
+    outcome = _outcome(inputs, checkpoint) if inputs else None
+    tf.io.gfile.makedirs(os.path.dirname(path) or ".")
+    reports.write_report(model_dir, description, outcome, path)
+    logger.info("Saved %s", path)
+    return path
+
+
+def _outcome(inputs: RecipeInputs, checkpoint: str | None) -> reports.Outcome:
+    rows = [(e, p.argmax(), p.max()) for e, p in inputs.classify_evaluation(checkpoint)]
+    examples, predicted, confidence = zip(*rows, strict=True)
+
+    def picture_of(index: int) -> Pixels | None:
+        (image,) = decoding.decode_all([examples[index]], _PICTURE)
+        return None if isinstance(image, Exception) else image
+
+    return reports.Outcome(
+        checkpoints.global_step_of(checkpoint),
+        [each.id or each.name for each in examples],
+        np.array([each.label for each in examples]),
+        np.array(predicted),
+        np.array(confidence),
+        picture_of,
+    )
+
+
+def _trained(flags: FlagValues, command: str) -> tuple[RecipeRun, str]:
+    """The run in `--model_dir`, and the checkpoint that `--checkpoint` names."""
+    folder, which = flags.model_dir, flags.checkpoint or "latest"
+    if folder is None or records.read_run(folder) is None:
+        raise UsageError(
+            f"{command} needs a --model_dir that a recipe was trained in, with its run.json; "
+            f"received {folder!r}. Train first."
+        )
+    found: str | None = os.path.join(folder, f"model.ckpt-{which}") if which.isdigit() else which
+    if which in ("latest", "best"):
+        found = checkpoints.latest_checkpoint(
+            os.path.join(folder, "best") if which == "best" else folder
+        )
+    if found is None or not files.is_visible(found):
+        steps = [files.step_in_name(each) for each in files.numbered_in(folder)]
+        raise UsageError(
+            f"--checkpoint must be there; {which!r} is not. {folder} has the steps {steps}, and a "
+            "best one only after --keep_best or a sidecar."
+        )
+    return RecipeRun(flags, trains=False), found
+
+
+def _test_images(run: RecipeRun) -> Examples:
+    flags = run.flags
+    if flags["data_dir"].present:  # Other data need not have the run's classes, or any.
+        source = find_source(flags.data_dir, flags.dataset)
+        if source and source.unlabelled:
+            return source.unlabelled()
+        if source is None or not (flags.test_split or source.splits.keys() - {"train"}):
+            return unlabelled.examples_at([flags.data_dir])
+    splits = run.splits
+    if splits.source.unlabelled and not flags["test_split"].present:
+        return splits.source.unlabelled()
+    return splits.test or splits.evaluation

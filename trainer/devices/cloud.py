@@ -1,0 +1,155 @@
+"""Asks the Cloud TPU API about a named TPU: is it ready, and is it still there?"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from tpu_trainer.common.background import Background
+from tpu_trainer.common.errors import DevicesLostError, UsageError
+from tpu_trainer.common.log import logger
+
+T = TypeVar("T")
+
+ANSWER_SECS = 30.0
+POLL_SECS = 10.0
+EXIT_SECS = 15.0  # How long a process may take to notice by itself that its TPU has gone.
+_READY_SECS = 20 * 60
+_GONE = frozenset({"PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDDEN"})
+_AGAIN = "Run the same command again once it is back: it continues from the last checkpoint."
+
+
+class Status(NamedTuple):
+    state: str | None
+    health: str | None
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, self)) or "unknown"
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state == "READY" and self.health in (None, "HEALTHY", "HEALTH_UNSPECIFIED")
+
+
+def within_time(call: Callable[[], T]) -> T:
+    """The client sets no timeouts of its own."""
+    thread = Background("Cloud TPU API")
+    try:
+        return thread.submit(call).result(ANSWER_SECS)
+    except TimeoutError:
+        raise TimeoutError(f"no answer in {ANSWER_SECS:g} s") from None
+    finally:
+        thread.close()
+
+
+class CloudTpu:
+    """Wraps a `cloud_tpu_client.Client`, which neither retries nor gives up."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.name: str = client.name()
+        self._loss: str | None = None
+
+    def wait_until_ready(self, then: Callable[[], T]) -> T:
+        """Returns `then()`, which may ask the API too, and is tried again if that fails."""
+        timeout = _ready_timeout()
+        deadline, said = time.monotonic() + timeout, ""
+        while True:
+            try:
+                status = self._status()
+                if status.is_ready:
+                    return within_time(then)
+            except Exception as error:  # The client lets each library's own errors through.
+                self._refuse_if_permanent(error)
+                problem = f"the Cloud TPU API failed ({_reason(error)})"
+            else:
+                if status.state in _GONE:
+                    raise DevicesLostError(f"TPU {self.name} is {status}. {_AGAIN}")
+                problem = f"it is {status}"
+            if time.monotonic() >= deadline:
+                raise DevicesLostError(
+                    f"TPU {self.name} was not ready within {timeout:g} s: {problem}. {_AGAIN}"
+                )
+            if problem != said:
+                logger.warning("Waiting for TPU %s: %s.", self.name, said := problem)
+            time.sleep(min(POLL_SECS, max(0, deadline - time.monotonic())))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Polls in the background, for `raise_if_lost`."""
+        ended = threading.Event()
+        threading.Thread(target=self._watch, args=(ended,), name="TPU health", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def raise_if_lost(self) -> None:
+        if self._loss:
+            raise DevicesLostError(self._loss)
+
+    def _watch(self, ended: threading.Event) -> None:
+        said = ""
+        while not self._loss:
+            if ended.wait(POLL_SECS):
+                return
+            problem, is_gone = self._look()
+            if is_gone:
+                self._loss = f"TPU {self.name} {problem}. {_AGAIN}"
+            elif problem not in ("", said):
+                logger.warning("TPU %s %s. Carrying on.", self.name, problem)
+            said = problem
+        # Any call to a machine that has vanished, even one that tidies up, may block for ever.
+        if not ended.wait(EXIT_SECS):
+            print(f"tpu-trainer: error: {self._loss}", file=sys.stderr, flush=True)
+            os._exit(DevicesLostError.STATUS)
+
+    def _look(self) -> tuple[str, bool]:
+        """What is wrong, if anything, and whether the TPU has lost its memory."""
+        try:
+            status = self._status()
+        except Exception as error:
+            if _http_status(error) == 404:
+                return "has been deleted", True
+            return f"cannot be asked its health ({_reason(error)})", False
+        is_gone = status.state != "READY" or status.health == "UNHEALTHY_MAINTENANCE"
+        return "" if status.is_ready else f"is {status}", is_gone
+
+    def _status(self) -> Status:
+        return within_time(lambda: Status(self._client.state(), self._client.health()))
+
+    def _refuse_if_permanent(self, error: Exception) -> None:
+        if type(error).__name__ == "ApplicationDefaultCredentialsError":
+            remedy = "Run `gcloud auth application-default login`."
+        elif _http_status(error) in (401, 403):
+            remedy = "Give this account the tpu.nodes.get permission, and enable the API."
+        elif _http_status(error) in (400, 404):
+            remedy = "Check its name, zone and project."
+        else:
+            return
+        raise UsageError(f"TPU {self.name} cannot be looked up ({_reason(error)}). {remedy}")
+
+
+def _ready_timeout() -> float:
+    text = os.environ.get("TPU_TRAINER_TPU_TIMEOUT") or str(_READY_SECS)
+    try:
+        return float(text)
+    except ValueError:
+        raise UsageError(
+            f"TPU_TRAINER_TPU_TIMEOUT must be a number of seconds; received {text!r}."
+        ) from None
+
+
+def _http_status(error: BaseException) -> int | None:
+    # The client turns every failure into a ValueError, while handling the real one.
+    response = getattr(error.__context__ or error, "resp", None)
+    return None if response is None else int(response.status)
+
+
+def _reason(error: BaseException) -> str:
+    status = _http_status(error)
+    cause = error.__context__ if isinstance(error, ValueError) and error.__context__ else error
+    return f"HTTP {status}" if status else str(cause).partition(". ")[0]

@@ -1,0 +1,50 @@
+"""Finds this machine's TPU chips on its PCI bus, which needs no driver and no network."""
+
+import dataclasses
+import os
+import pathlib
+
+PCI_FOLDER_VARIABLE = "TPU_TRAINER_PCI_DEVICES"  # For a container that mounts sysfs elsewhere.
+
+_GOOGLE = "0x1ae0"
+_GENERATIONS = {
+    "0x0027": "v2/v3",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "TPU7x",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chips:
+    generation: str
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.count} TPU {self.generation} chip{'s' * (self.count != 1)}"
+
+    @property
+    def need_plugin(self) -> bool:
+        """Whether TensorFlow reaches them only through libtpu as a pluggable device."""
+        return self.generation in ("v5e", "v5p", "v6e")
+
+    @property
+    def run_tensorflow(self) -> bool:
+        return self.generation != "TPU7x"
+
+
+def find() -> Chips | None:
+    folder = pathlib.Path(os.environ.get(PCI_FOLDER_VARIABLE, "/sys/bus/pci/devices"))
+    ours = [each for each in folder.glob("*") if _read(each / "vendor") == _GOOGLE]
+    # Google's network cards and disks have the same vendor.
+    found = [name for each in ours if (name := _GENERATIONS.get(_read(each / "device")))]
+    return Chips(found[0], len(found)) if found else None
+
+
+def _read(path: pathlib.Path) -> str:
+    try:
+        return path.read_text().strip().lower()
+    except OSError:
+        return ""
