@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV_VERSION := 0.13.15
 UV := .tools/uv/bin/uv
 
-.PHONY: install demo test test-tf220 lint lock
+.PHONY: install demo test test-extras test-tf220 lint lock
 
 install: .venv/installed
 
@@ -13,9 +13,13 @@ demo: .venv/installed
 test: .venv/installed
 	.venv/bin/pytest -n 2 --dist loadfile
 
+# The TPU compiler and Ray are large, and slow every import of TensorFlow beside them.
+test-extras: .venv-extras/installed
+	.venv-extras/bin/pytest tests/tpu/test_preflight.py tests/distributed/test_ray.py
+
 # TPUs stop at TensorFlow 2.20, so the engine must pass there too.
 test-tf220: .venv-tf220/installed
-	.venv-tf220/bin/pytest -n 2 --dist loadfile tests/engine tests/estimator
+	.venv-tf220/bin/pytest -n 2 --dist loadfile tests/engine tests/estimator tests/tpu/test_tpu_strategy.py
 
 lint: .venv/installed
 	.venv/bin/ruff check
@@ -26,7 +30,8 @@ COMPILE := $(UV) pip compile pyproject.toml --group dev --universal --python-ver
 	--no-header --no-annotate --quiet
 
 lock: $(UV)
-	$(COMPILE) --extra preflight --extra ray -o requirements/default.lock
+	$(COMPILE) --extra preflight --extra ray -o requirements/extras.lock
+	$(COMPILE) -o requirements/default.lock
 	echo 'tensorflow==2.20.*' | $(COMPILE) -c - -o requirements/tf220.lock
 
 $(UV):
@@ -41,6 +46,9 @@ define install_from_lock
 endef
 
 .venv/installed: requirements/default.lock pyproject.toml | $(UV)
+	$(install_from_lock)
+
+.venv-extras/installed: requirements/extras.lock pyproject.toml | $(UV)
 	$(install_from_lock)
 
 .venv-tf220/installed: requirements/tf220.lock pyproject.toml | $(UV)

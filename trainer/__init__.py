@@ -16,6 +16,7 @@ def __getattr__(name: str) -> Any:
     is_private = name.startswith("_") and name != "__all__"
     if not is_private and importlib.util.find_spec(f"{__name__}.{name}") is None:
         importlib.import_module(f"{__name__}.machine.runtime").prepare()
+        importlib.import_module("tensorflow")  # Under `run` this itself imports the API.
         api = importlib.import_module(f"{__name__}.api")
         if name == "__all__" or name in api.__all__:
             return getattr(api, name)

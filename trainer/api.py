@@ -20,6 +20,7 @@ from tpu_trainer.estimator.tpu_config import InputPipelineConfig, TPUConfig
 from tpu_trainer.estimator.tpu_estimator import TPUEstimator
 from tpu_trainer.estimator.warm_start import WarmStartSettings
 from tpu_trainer.jobs.sidecar import evaluate_checkpoints
+from tpu_trainer.jobs.tf_trainer import TFTrainer
 from tpu_trainer.jobs.train_and_evaluate import EvalSpec, TrainSpec, train_and_evaluate
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "ProgressHook",
     "RunConfig",
     "ServingInputReceiver",
+    "TFTrainer",
     "TPUConfig",
     "TPUEstimator",
     "TPUEstimatorSpec",

@@ -34,9 +34,9 @@ def model_fn(features: Features, mode: str, params: Params) -> TPUEstimatorSpec:
 
 def save_backbone(trainer: TPUEstimator, frame: Framing, hooks: Sequence[Hook] = ()) -> None:
     """Writes the checkpoint of step 0, so that features are those of the run's own weights."""
-    if trainer.latest_checkpoint() is None:
+    if trainer.workers.from_chief(trainer.latest_checkpoint) is None:
         trainer.train(batches.blank_input_fn(frame.size), [*hooks, _StopAtOnce()])
-        finishing.note_started(trainer.model_dir)
+        trainer.workers.from_chief(lambda: finishing.note_started(trainer.model_dir))
 
 
 class _StopAtOnce(Hook):

@@ -1,7 +1,6 @@
 import json
 import signal
 
-import numpy as np
 import tensorflow as tf
 
 from support.forking import Child, run_command
@@ -20,8 +19,9 @@ def test_a_sidecar_started_first_takes_the_recipe_from_the_trainer(command, reci
 
     (export,) = folder.glob("export/best/[0-9]*")
     model = tf.saved_model.load(str(export))
-    images = np.broadcast_to(np.uint8(list(COLORS.values()))[:, None, None], (2, 8, 8, 3))
-    assert model.signatures["serving_default"](image=images)["classes"].numpy().tolist() == [0, 1]
+    files = [(tmp_path / "colors" / "test" / name / "0.png").read_bytes() for name in COLORS]
+    served = model.signatures["serving_default"](image_bytes=tf.constant(files))
+    assert served["classes"].numpy().tolist() == [0, 1]
 
 
 def test_without_a_checkpoint_nothing_is_scored(command, recipe, tmp_path):

@@ -4,8 +4,10 @@ import pytest
 
 from support.processes import run_python
 from tpu_trainer.cli import main, parsing
-from tpu_trainer.cli.flags import COMMANDS, define_flags
+from tpu_trainer.cli.commands import COMMANDS
+from tpu_trainer.cli.flags import define_flags
 from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common.step_range import parse_step_range
 
 
 def test_the_2018_scripts_flags_keep_their_names():
@@ -16,7 +18,7 @@ def test_the_2018_scripts_flags_keep_their_names():
         "steps_per_eval": 4,
     }  # fmt: skip
     for spell in (str, lambda name: name.replace("_", "-")):
-        command, flags = parsing.parse(
+        command, flags, _ = parsing.parse(
             [f"--{spell(name)}={value}" for name, value in given.items()]
         )
         assert command is COMMANDS["eval"]
@@ -37,6 +39,9 @@ def test_the_2018_scripts_flags_keep_their_names():
         ("demo --data_dir=x", "demo has no flag --data_dir"),
         ("--use_tpu False", "--use_tpu=False"),
         ("--model_dir=", "is empty"),
+        ("train --profile_steps=9,3", "FIRST,LAST"),
+        ("-n 2 --use_tpu=false", "one replica"),
+        ("run --preflight=v5e-7 x.py", "comes in the sizes 1, 4, 8"),
     ],
 )
 def test_a_wrong_command_line_gets_one_line_and_status_2(capsys, arguments, message):
@@ -44,6 +49,27 @@ def test_a_wrong_command_line_gets_one_line_and_status_2(capsys, arguments, mess
     output = capsys.readouterr()
     assert message in output.err
     assert (output.out, output.err.count("\n")) == ("", 1)
+
+
+def test_ray_sgds_flags_and_predicts_paths():
+    flags = parsing.parse(
+        ["-n", "2", "--batch-size", "64", "--smoke-test", "--augment-data", "--use-gpu"]
+    ).flags
+    assert (flags.num_replicas, flags.train_batch_size, flags.smoke_test) == (2, 64, True)
+    assert parsing.split_off_program(["run", "-n", "2", "x.py", "-n"])[1] == ["x.py", "-n"]
+    assert parsing.parse(["predict", "a", "--model_dir=m", "train"]).paths == ["a", "train"]
+    assert parsing.parse(["--mode=predict", "a"]).paths == ["a"]
+
+
+def test_any_step_range_is_parsed_or_refused():
+    rng = random.Random(0)
+    for _ in range(300):
+        first, last = rng.randrange(1, 50), rng.randrange(1, 50)
+        text = f"{first}{rng.choice([',', ', ', '-', ':'])}{last}"
+        if first <= last:
+            assert parse_step_range(text) == range(first - 1, last)
+        with pytest.raises(UsageError):
+            parse_step_range(text + rng.choice([",", "x", ",1", ".5"]) * (first <= last))
 
 
 def test_any_command_line_is_parsed_or_refused():

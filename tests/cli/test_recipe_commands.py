@@ -48,6 +48,8 @@ def test_a_model_dir_keeps_to_its_recipe_and_classes(command, recipe, tmp_path):
         (["--eval_batch_size=5"], "--eval_batch_size must be divisible"),
         (["--data_dir=nowhere"], "--data_dir must exist; received 'nowhere'"),
         (["--image_size=2"], "at least 4; received 2"),
+        (["--fine_tune"], "--fine_tune is for recipes such as resnet50-transfer"),
+        (["--train_split=train[:1]"], "Every class must have training images"),
     ],
 )
 def test_wrong_input_is_refused_before_anything_is_written(
@@ -69,13 +71,72 @@ def test_converted_data_trains(command, recipe, tmp_path):
     assert (scores["examples"], scores["accuracy"]) == (6, 1.0)
 
 
+def test_data_that_memory_does_not_hold_gives_the_same_run(command, recipe, tmp_path):
+    held = command(*recipe, f"--model_dir={tmp_path / 'a'}", "--train_steps=6", "--noreport")
+    flags = [*recipe, "--train_steps=6", "--memory_gb=1e-9"]
+    assert command(*flags, f"--model_dir={tmp_path / 'b'}")["loss"] == held["loss"]
+    command("data", "convert", recipe[0], f"--output_dir={tmp_path / 'records'}", "--shards=2")
+    streamed = command(
+        *flags, f"--data_dir={tmp_path / 'records'}", f"--model_dir={tmp_path / 'c'}"
+    )
+    assert (streamed["examples"], streamed["accuracy"]) == (6, 1.0)
+
+
+def test_data_check_counts_and_names_bad_files(command, recipe, tmp_path):
+    broken = tmp_path / "colors" / "train" / "red" / "3.png"
+    broken.write_bytes(broken.read_bytes()[:60])
+    found = command("data", "check", recipe[0])
+    assert found["examples"] == {"train": 19, "test": 6}
+    assert (found["by_class"]["train"], found["bad_files"]) == ([10, 9], [str(broken)])
+
+
+def test_a_plateau_cuts_the_rate_stops_and_goes_back_across_a_restart(command, recipe, tmp_path):
+    test = tmp_path / "colors" / "test"  # With its labels swapped, training only raises the loss.
+    for old, new in (("red", "swap"), ("blue", "red"), ("swap", "blue")):
+        (test / old).rename(test / new)
+    flags = [*recipe, "--config=cifar-cnn", "--image_size=10", "--noreport"]
+    flags += [f"--model_dir={tmp_path / 'run'}", "--num_shards=1"]
+    command(
+        *flags, "--steps_per_eval=4", "--rate_patience=1", "--stop_patience=2", "--train_steps=8"
+    )
+    ended = command(*flags, "--train_steps=400")
+    scored = lines_of(tmp_path / "run" / "eval" / "results.jsonl")
+    assert [line["global_step"] for line in scored] == [4, 8, 12]
+    assert (ended["global_step"], ended["loss"]) == (4, scored[0]["loss"])
+    rates = [line["learning_rate"] for line in lines_of(tmp_path / "run" / "metrics.jsonl")]
+    assert rates == pytest.approx([1e-3, 1e-3, 1e-4], rel=1e-3)
+    assert tf.train.latest_checkpoint(tmp_path / "run").endswith("ckpt-4")
+    assert command(*flags) == ended
+
+
+def test_profile_steps_leaves_a_trace_of_those_steps(command, recipe, tmp_path):
+    flags = [f"--model_dir={tmp_path / 'run'}", "--train_steps=6", "--profile_steps=3,4"]
+    command("train", *recipe, *flags)
+    (trace,) = (tmp_path / "run").glob("plugins/profile/*/*.xplane.pb")
+    assert b"Conv2D" in trace.read_bytes()
+    assert [line["global_step"] for line in lines_of(tmp_path / "run" / "metrics.jsonl")] == [
+        2,
+        4,
+        6,
+    ]
+
+
 def test_the_demo_learns_quietly(tmp_path):
     done = processes.run([*TPU_TRAINER, "demo", f"--model_dir={tmp_path}", "--epochs=3"])
     scores = json.loads(done.stdout)
     assert scores["accuracy"] >= 0.8
     assert scores["examples"] == 1000
-    ours = ("Training small-cnn", "Warning: No TPU", "Saved ", "step ", "Loss for", "Evaluated")
+    ours = (
+        "Training small-cnn",
+        "Warning: No TPU",
+        "Saved ",
+        "step ",
+        "Loss for",
+        "Evaluated",
+        "  ",
+    )
     assert [line for line in done.stderr.splitlines() if not line.startswith(ours)] == []
+    assert "106,154" in done.stderr  # The summary's total.
     assert "\r" not in done.stderr
 
 

@@ -108,3 +108,17 @@ def test_keras_metrics_start_afresh_in_each_evaluation(tmp_path, shards):
     model_fn = toy.classifier(extra=lambda labels, **_: {"eval_metrics": (total, [labels])})
     estimator = toy.estimator(tmp_path, model_fn, shards=shards)
     assert [estimator.evaluate(toy.once)["total"] for _ in range(2)] == [toy.Y.sum()] * 2
+
+
+def test_synchronized_batch_norm_on_replicas_is_batch_norm_on_the_whole_batch(tmp_path):
+    def net(features, mode):
+        hidden = features @ toy.weight("first", [4, 4])
+        return toy.mlp(
+            keras.layers.BatchNormalization(synchronized=True)(hidden, training=True), mode
+        )
+
+    one, four = (
+        toy.estimator(tmp_path / str(n), toy.classifier(net), shards=n).train(toy.forever, steps=4)
+        for n in (1, 4)
+    )
+    toy.assert_same_weights(four, one, 1e-4)

@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from tpu_trainer.input.augmentation import PadCropFlip, ShiftFlip
-from tpu_trainer.input.batches import TrainingStream
-from tpu_trainer.input.examples import Split
+from tpu_trainer.input.augmentation import AffineCutout, PadCropFlip, ShiftFlip
+from tpu_trainer.input.batches import Epochs
 
-SPLIT = Split(np.random.default_rng(0).integers(1, 256, (11, 10, 10, 3), "uint8"), np.arange(11))
+IMAGE = np.random.default_rng(0).integers(1, 256, (10, 10, 3), "uint8")
 
 
 def stream(size, count, seed=0):
-    source = TrainingStream(SPLIT, PadCropFlip(2), seed)
-    images, labels, _ = zip(*(source.batch(n, size) for n in range(count // size)), strict=True)
-    return np.concatenate(images), np.concatenate(labels)
+    source = Epochs(11, 3, seed)
+    rows, _, draws = zip(*(source.batch(n, size) for n in range(count // size)), strict=True)
+    return np.concatenate(draws), np.concatenate(rows)
 
 
 def test_each_epoch_has_every_example_once_in_a_new_order():
@@ -30,8 +30,7 @@ def test_the_stream_depends_on_the_seed_and_not_on_the_batch_size(size):
     ("augment", "reach", "mode"), [(PadCropFlip(2), 2, "constant"), (ShiftFlip(0.1), 1, "edge")]
 )
 def test_augmentation_gives_every_shift_and_flip_and_nothing_else(augment, reach, mode):
-    image = SPLIT.images[0]
-    padded, shifts = np.pad(image, [(reach, reach)] * 2 + [(0, 0)], mode), range(2 * reach + 1)
+    padded, shifts = np.pad(IMAGE, [(reach, reach)] * 2 + [(0, 0)], mode), range(2 * reach + 1)
     expected = {
         padded[y : y + 10, x : x + 10][:, ::way].tobytes()
         for y in shifts
@@ -39,4 +38,22 @@ def test_augmentation_gives_every_shift_and_flip_and_nothing_else(augment, reach
         for way in (1, -1)
     }
     draws = np.random.default_rng(0).random((1000, 3), np.float32)
-    assert {each.tobytes() for each in augment(np.stack([image] * 1000), draws)} == expected
+    changed = augment(tf.constant(np.stack([IMAGE] * 1000)), tf.constant(draws)).numpy()
+    assert {each.tobytes() for each in changed} == expected
+
+
+def test_the_affine_has_the_deviations_that_it_names():
+    draws = np.random.default_rng(0).random((4000, 6), np.float32)
+    a, b, x, c, d, *_ = AffineCutout().transforms(101, tf.constant(draws)).numpy().T
+    assert np.degrees(np.arctan2(c, a)).std() == pytest.approx(45, rel=0.05)
+    assert (1 / np.hypot(a, c)).std() == pytest.approx(0.1, rel=0.05)
+    assert (x + 50 * (a + b) - 50).std() == pytest.approx(20, rel=0.05)  # Where the centre goes.
+    np.testing.assert_allclose(a * b + c * d, 0, atol=1e-5)  # No shear unless it is asked for.
+
+
+def test_three_images_in_four_lose_five_squares():
+    draws = np.random.default_rng(0).random((1000, AffineCutout.draws), np.float32)
+    changed = AffineCutout()(tf.fill([1000, 40, 40, 3], np.uint8(200)), tf.constant(draws))
+    blanks = (changed.numpy() == 0).all(3).sum((1, 2))
+    assert (blanks > 0).mean() == pytest.approx(0.75, abs=0.04)
+    assert blanks.max() == 5 * 4 * 4

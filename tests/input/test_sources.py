@@ -11,8 +11,10 @@ from PIL import Image
 
 from support.images import write_folders
 from tpu_trainer import UsageError
-from tpu_trainer.input import conversion, decoding
+from tpu_trainer.input import conversion, tables
+from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.sources import open_source, records
+from tpu_trainer.input.splitting import Splits
 
 _random = np.random.default_rng(0)
 PLANES = _random.integers(0, 256, (12, 3, 32, 32), "uint8")  # Channels first, as CIFAR has them.
@@ -21,16 +23,14 @@ LABELS = _random.integers(0, 10, 12).tolist()
 
 
 def loaded(source, size=32):
-    return [
-        decoding.load(each, size)
-        for each in (source.training_examples(), source.evaluation_examples())
-    ]
+    splits = Splits(source)
+    return [tables.load(each, Framing(size)) for each in (splits.training, splits.evaluation)]
 
 
 def assert_holds_the_pixels(source, train=10):
     training, test = loaded(source)
-    np.testing.assert_array_equal(training.images, PIXELS[:train])
-    np.testing.assert_array_equal(test.images, PIXELS[train:])
+    np.testing.assert_array_equal(training.values, PIXELS[:train])
+    np.testing.assert_array_equal(test.values, PIXELS[train:])
     assert [*training.labels, *test.labels] == LABELS
 
 
@@ -90,7 +90,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
     members = cifar_members(10, binary=False) | {"data_batch_1": pickle.dumps(Payload())}
     write_archive(tmp_path / "cifar-10-python.tar.gz", members)
     with pytest.raises(UsageError, match=r"asks to run posix.mkdir"):
-        open_source(str(tmp_path), None).training_examples()
+        loaded(open_source(str(tmp_path), None))
     assert not (tmp_path / "ran").exists()
 
 
@@ -125,7 +125,7 @@ def test_a_damaged_file_is_named_and_never_misread(tmp_path, kind):
         flipped = whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :]
         path.write_bytes(rng.choice([whole[:at], flipped]))
         with pytest.raises(UsageError, match=path.name):
-            open_source(str(tmp_path), None).training_examples()
+            loaded(open_source(str(tmp_path), None))
 
 
 def test_a_file_cut_within_a_records_header_is_noticed(tmp_path):
@@ -133,26 +133,49 @@ def test_a_file_cut_within_a_records_header_is_noticed(tmp_path):
     whole = path.read_bytes()
     path.write_bytes(whole[: len(whole) // 10 + 4])
     with pytest.raises(UsageError, match=f"damaged at offset {len(whole) // 10}"):
-        open_source(str(tmp_path), None).training_examples()
+        loaded(open_source(str(tmp_path), None))
 
 
-def test_tensorflow_datasets_is_used_without_a_data_dir(tmp_path):
+def prepare_with_tfds(folder, name, spans):
     import tensorflow_datasets as tfds
 
     assert tfds.core.utils.gcs_utils._is_gcs_disabled  # Or it would call Cloud Storage.
-    tfds.core.add_data_dir(tmp_path)
+    tfds.core.add_data_dir(folder)
     examples = tf.data.Dataset.from_tensor_slices({"image": PIXELS, "label": np.int64(LABELS)})
     tfds.dataset_builders.store_as_tfds_dataset(
-        "squares",
+        name,
         "1.0.0",
         tfds.features.FeaturesDict(
             {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(num_classes=10)}
         ),
-        {"train": examples.take(10), "test": examples.skip(10).take(2)},
-        data_dir=tmp_path,
+        {split: examples.skip(start).take(count) for split, (start, count) in spans.items()},
+        data_dir=folder,
         disable_shuffling=True,
     )
+
+
+def test_tensorflow_datasets_by_name_or_folder_with_its_split_expressions(tmp_path):
+    import tensorflow_datasets as tfds
+
+    prepare_with_tfds(tmp_path, "squares", {"train": (0, 10), "test": (10, 2)})
     assert_holds_the_pixels(open_source(None, "squares"))
+    for place in (tmp_path, tmp_path / "squares", tmp_path / "squares" / "1.0.0"):
+        assert_holds_the_pixels(open_source(str(place), None))
+    builder = tfds.builder_from_directory(tmp_path / "squares" / "1.0.0")
+    for expression in ("train[:80%]", "train[25%:75%]", "train[-3:]+test[:1]"):
+        ours = tables.load(Splits(open_source(None, "squares"), expression).training, Framing(32))
+        theirs = builder.as_dataset(split=expression).as_numpy_iterator()
+        assert sorted(map(bytes, ours.values)) == sorted(bytes(each["image"]) for each in theirs)
+    with pytest.raises(UsageError, match="one of train, test"):
+        Splits(open_source(None, "squares"), "trian[:5]").check()
+    with pytest.raises(UsageError, match="No evaluation image may be trained on"):
+        Splits(open_source(None, "squares"), "train[:80%]", "train[70%:]").check()
+
+
+def test_cats_and_dogs_default_to_eighty_ten_ten_of_train(tmp_path):
+    prepare_with_tfds(tmp_path, "cats_vs_dogs", {"train": (0, 10)})
+    splits = Splits(open_source(str(tmp_path), "cats_vs_dogs"))
+    assert [len(each) for each in (splits.training, splits.evaluation, splits.test)] == [8, 1, 1]
 
 
 def test_class_folders_as_people_keep_them(tmp_path, logged):
@@ -166,8 +189,8 @@ def test_class_folders_as_people_keep_them(tmp_path, logged):
     training, validation = loaded(source, size=8)
     assert source.class_names == ["blue", "red"]
     assert training.labels.tolist() == [0] * 4 + [1] * 5
-    assert (training.images.mean(axis=(1, 2)).argmax(1) == 2 - 2 * training.labels).all()
-    assert validation.images.shape == (4, 8, 8, 3)
+    assert (training.values.mean(axis=(1, 2)).argmax(1) == 2 - 2 * training.labels).all()
+    assert validation.values.shape == (4, 8, 8, 3)
     assert logged == [f"Skipped 1 images that cannot be decoded: {red / 'broken.jpg'}"]
 
 
@@ -175,7 +198,7 @@ def test_without_split_folders_a_fifth_is_held_out(tmp_path):
     source = open_source(str(write_folders(tmp_path, [("all", 10)]) / "all"), None)
     training, held_out = (
         {each.name for each in part}
-        for part in (source.training_examples(), source.evaluation_examples())
+        for part in (Splits(source).training, Splits(source).evaluation)
     )
     assert (len(training), len(held_out), len(training | held_out)) == (16, 4, 20)
 
@@ -199,11 +222,11 @@ def test_converted_data_reads_back_and_is_never_overwritten(tmp_path):
     assert converted.class_names == ["blue", "red"]
     for actual, expected in zip(loaded(converted), loaded(source), strict=True):
         pairs = [
-            sorted(zip(map(bytes, s.images), s.labels, strict=True)) for s in (actual, expected)
+            sorted(zip(map(bytes, s.values), s.labels, strict=True)) for s in (actual, expected)
         ]
         assert pairs[0] == pairs[1]
-    first = next(iter(tf.data.TFRecordDataset(records.split_path(folder, "test")))).numpy()
+    first = next(iter(tf.data.TFRecordDataset(records.shard_path(folder, "test")))).numpy()
     raw = tf.train.Example.FromString(first).features.feature["image"].bytes_list.value[0]
-    assert raw == loaded(source)[1].images[0].transpose(2, 0, 1).tobytes()
+    assert raw == loaded(source)[1].values[0].transpose(2, 0, 1).tobytes()
     with pytest.raises(UsageError, match="overwrites nothing"):
         conversion.convert(source, str(tmp_path / "out"), 32)

@@ -171,3 +171,9 @@ def test_check_lists_what_is_missing_and_runs_nothing(tmp_path):
     assert lines[2].startswith("./main.py:9: tf.contrib.quantize.create_training_graph is not")
     assert lines[3].endswith("(The program is ready for that.)")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("first", ["import keras", "from tpu_trainer import RunConfig"])
+def test_a_program_may_import_what_loads_tensorflow_first(tmp_path, first):
+    write(tmp_path, main=f"{first}\nimport tensorflow as tf\nprint(tf.estimator.ModeKeys.TRAIN)")
+    assert run(tmp_path, "main.py").stdout == "train\n"

@@ -7,11 +7,11 @@ import tensorflow as tf
 from support import toy
 from tpu_trainer import RunConfig, TPUConfig, TPUEstimator
 from tpu_trainer.input import batches
-from tpu_trainer.input.examples import Split
+from tpu_trainer.input.tables import InMemory
 from tpu_trainer.models.catalog import RECIPES
 
 _random = np.random.default_rng(0)
-SPLIT = Split(
+SPLIT = InMemory(
     _random.integers(0, 256, (23, 10, 10, 3), "uint8"), _random.integers(0, 3, 23, "int32")
 )
 
@@ -29,7 +29,7 @@ def estimator(folder, name="cifar-cnn", shards=1, batch=8, **params):
 
 
 def training_input():
-    return batches.training_input_fn(SPLIT, RECIPES["cifar-cnn"].augmentation, seed=0)
+    return batches.training_input_fn(SPLIT, RECIPES["cifar-cnn"].augmentation({}), seed=0)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_input_dropout_and_augmentation_continue_across_calls(trained, tmp_path)
 
 def test_each_example_counts_once_for_any_batch_and_shards(trained):
     predictions = trained.predict(
-        lambda params: tf.data.Dataset.from_tensor_slices({"image": SPLIT.images}).batch(8)
+        lambda params: tf.data.Dataset.from_tensor_slices({"image": SPLIT.values}).batch(8)
     )
     chances = np.array([each["probabilities"] for each in predictions])
     expected = {

@@ -46,6 +46,13 @@ class Child:
         return self._process.exitcode
 
 
+def wait_for(condition, explain, secs=200):
+    deadline = time.monotonic() + secs
+    while not condition():
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.02)
+
+
 def run_command(*arguments):
     from tpu_trainer.cli import main
 

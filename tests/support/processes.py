@@ -1,8 +1,10 @@
 """Runs Python and `tpu-trainer` as real processes."""
 
+import contextlib
 import json
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 import textwrap
@@ -23,7 +25,7 @@ def python_path(first):
 def run(command, status=0, env=None, **options):
     done = subprocess.run(
         list(map(str, command)),
-        capture_output=True, text=True, timeout=600, env=environment(**env or {}), **options,
+        capture_output=True, text=True, timeout=300, env=environment(**env or {}), **options,
     )  # fmt: skip
     assert done.returncode == status, done.stdout + done.stderr
     return done
@@ -35,3 +37,11 @@ def run_python(code, **options):
 
 def last_line(output):
     return json.loads(output.splitlines()[-1])
+
+
+def free_addresses(count):
+    with contextlib.ExitStack() as sockets:
+        servers = [
+            sockets.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [f"127.0.0.1:{each.getsockname()[1]}" for each in servers]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tpu_trainer
-from tpu_trainer.cli import failing, parsing, startup, usage
+from tpu_trainer.cli import distributing, failing, parsing, startup, usage
 from tpu_trainer.cli.commands import COMMANDS
 from tpu_trainer.common import json_text, signals
 
@@ -17,21 +17,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _run(arguments)
     except signals.Stopped as stopped:
         print("tpu-trainer: stopped by a signal", file=sys.stderr)
-        return int(stopped.code or 1)
+        return failing.leave(int(stopped.code or 1))
     except Exception as error:
-        return failing.report(error, from_a_program=arguments[:1] == ["run"])
+        return failing.leave(failing.report(error, from_a_program=arguments[:1] == ["run"]))
 
 
 def _run(arguments: list[str]) -> int:
     if arguments == ["--version"]:
         print(f"tpu-trainer {tpu_trainer.__version__}")
         return 0
-    arguments, program = parsing.split_off_program(arguments)
+    whole, (arguments, program) = arguments, parsing.split_off_program(arguments)
     if not arguments or usage.is_asked_for(arguments):
         print(usage.help_text(arguments), file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
     command, flags, paths = parsing.parse(arguments)
     startup.pass_on(flags)
+    if (status := distributing.run_elsewhere(command, flags, whole)) is not None:
+        return status
+    command = distributing.for_this_task(command, flags)
     function = f"{__package__}.{command.function}"
     if command is COMMANDS["run"]:
         return int(pkgutil.resolve_name(function)(flags, program))

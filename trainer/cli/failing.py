@@ -1,14 +1,20 @@
 """How the process reports an error."""
 
+import os
 import sys
 import types
 
-from tpu_trainer.common.errors import DevicesLostError, TrainerError, UsageError
+from tpu_trainer.common.errors import DevicesLostError, TrainerError, UnreachableError, UsageError
+from tpu_trainer.jobs import supervising
 
 _OUR_FRAMES = (
     "runpy",
     "contextlib",
     "tpu_trainer.cli",
+    "tpu_trainer.common",
+    "tpu_trainer.jobs.on_ray",
+    "tpu_trainer.machine",
+    "tpu_trainer.preflight",
     "tpu_trainer.legacy.launcher",
     "tpu_trainer.legacy.installing",
 )
@@ -19,9 +25,10 @@ def report(error: Exception, *, from_a_program: bool) -> int:
     frames = error.__traceback__
     while from_a_program and frames and _is_ours(frames):
         frames = frames.tb_next
-    if isinstance(error, DevicesLostError):
+    if isinstance(error, DevicesLostError | UnreachableError):
         print(f"tpu-trainer: error: {error}", file=sys.stderr)
-        return error.STATUS
+        may_return = isinstance(error, DevicesLostError) or supervising.is_a_restart()
+        return DevicesLostError.STATUS if may_return else 1
     if isinstance(error, TrainerError) and not (from_a_program and frames):
         print(f"tpu-trainer: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -33,6 +40,15 @@ def report(error: Exception, *, from_a_program: bool) -> int:
     if len(lines) > 1:
         print(f"tpu-trainer: error: {cause}", file=sys.stderr)
     return 1
+
+
+def leave(status: int) -> int:
+    """A worker that has failed exits at once, since tidying up would wait for the others."""
+    if supervising.is_supervised():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
 
 
 def _is_ours(frames: types.TracebackType) -> bool:

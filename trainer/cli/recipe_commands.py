@@ -35,7 +35,7 @@ def train_and_eval(flags: FlagValues) -> dict[str, Any]:
             run.train_steps, hooks
         )
         if test := inputs.for_the_test():
-            found = run.estimator.evaluate(test, name="test")
+            found = run.estimator.evaluate_together(test, name="test")
             scores |= {f"test_{name}": found[name] for name in ("accuracy", "examples", "loss")}
         return scores | _ending(run, None if run.placement.is_remote else inputs)
 
@@ -79,12 +79,13 @@ def evaluate(flags: FlagValues) -> dict[str, Any]:
 @contextlib.contextmanager
 def _training(run: RecipeRun) -> Iterator[list[Hook]]:
     size = run.batch_sizes.train
-    with run.estimator.lease, ProgressDisplay(run.train_steps, size) as display:
-        run.record()
-        yield [run.summary, display, records.MetricsLog(run.estimator.model_dir, size)]
+    with run.estimator.holding_model_dir(), ProgressDisplay(run.train_steps, size) as display:
+        run.workers.from_chief(run.record)
+        log = [records.MetricsLog(run.estimator.model_dir, size)] * run.workers.is_chief
+        yield [run.summary, display, *log]
 
 
 def _ending(run: RecipeRun, inputs: RecipeInputs | None) -> dict[str, Any]:
-    if run.flags.report:
+    if run.flags.report and run.workers.is_chief:
         result_commands.write_report(run, inputs, run.estimator.latest_checkpoint())
-    return {"model_dir": run.estimator.model_dir}
+    return {"workers": run.workers.count, "model_dir": run.estimator.model_dir}

@@ -87,7 +87,10 @@ class RecipeInputs:
         if run.placement.is_remote and streaming.can_stream(examples):
             return None
         if as_features and self._has_features(len(examples)):
-            return self._features.table(examples)
+            features = self._features
+            if run.workers.count > 1:  # The others then find them in the folder.
+                run.workers.from_chief(lambda: bool(features.table(examples)))
+            return features.table(examples)
         if len(examples) * 3 * run.frame.size**2 <= self._budget:
             return tables.load(examples, run.frame)
         logger.info("Streaming %s images, which --memory_gb does not hold.", f"{len(examples):,}")
@@ -104,4 +107,6 @@ class RecipeInputs:
         if self._trains:
             embeddings.save_backbone(run.estimator, run.frame, [run.summary])
         estimator = run.variant(model_fn=embeddings.model_fn)
-        return embeddings.EmbeddingCache(estimator, run.frame, may_write=self._trains)
+        return embeddings.EmbeddingCache(
+            estimator, run.frame, may_write=self._trains and run.workers.is_chief
+        )

@@ -17,6 +17,7 @@ from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger
 from tpu_trainer.devices import tpu
+from tpu_trainer.devices.workers import joined
 from tpu_trainer.input import serving
 from tpu_trainer.input.sources import open_source
 from tpu_trainer.input.splitting import Splits
@@ -33,6 +34,7 @@ class RecipeRun:
 
     def __init__(self, flags: FlagValues, *, trains: bool) -> None:
         self.flags = flags
+        self.workers = joined()
         self._earlier: Mapping[str, Any] = {}
         if flags.model_dir is not None:
             checkpoints.check_model_dir(flags.model_dir)
@@ -98,6 +100,7 @@ class RecipeRun:
             "backbone": self._backbone,
             "devices": self.placement.devices,
             "replicas": self.placement.replicas,
+            "workers": self.workers.count,
             "versions": {
                 "tpu-trainer": tpu_trainer.__version__,
                 "tensorflow": tf.__version__,
@@ -140,6 +143,8 @@ def _resolver(flags: FlagValues, trains: bool) -> Any:
 
 
 def _placement(flags: FlagValues, resolver: Any) -> devices.Placement:
+    if joined().count > 1:
+        return devices.on_workers(joined(), flags.num_shards)
     if flags.use_tpu:
         return devices.tpu_or_fallback(resolver, flags.num_shards)
     for name in ("tpu", "num_shards"):

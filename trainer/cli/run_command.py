@@ -1,5 +1,6 @@
 """`run`: a legacy program in place of a recipe."""
 
+import importlib
 from collections.abc import Sequence
 
 from absl.flags import FlagValues
@@ -33,6 +34,7 @@ def _preflight(flags: FlagValues, program: Sequence[str], tensorflow: int | None
     accelerator = Accelerator.named(flags.preflight)
     runtime.leave_chips_alone()
     start = launcher.prepare(program, tensorflow)
+    importlib.import_module("tensorflow")  # First, since the old names are put back as it loads.
     from tpu_trainer.cli import preflight_command
 
     with preflight_command.diverted(accelerator, flags.largest_batch) as result:

@@ -1,6 +1,7 @@
 """Loads TensorFlow quietly, with the settings that it reads only once."""
 
 import contextlib
+import importlib
 import logging
 import os
 import platform
@@ -60,6 +61,12 @@ def load_tensorflow(device: str | None) -> None:
     logger.setLevel(logging.INFO)
     step_logger.setLevel(logging.WARNING)
     logger.handlers, logger.propagate = [_AboveProgressBar()], False
+
+
+def load_tensorflow_for_a_driver() -> None:
+    """Ray Train imports it. No device is touched, and no setting is left for the workers."""
+    with _held_back_stderr():
+        importlib.import_module("tensorflow")
 
 
 class _AboveProgressBar(logging.Handler):

@@ -25,6 +25,10 @@ class DevicesLostError(TrainerError):
     STATUS = 75
 
 
+class UnreachableError(TrainerError):
+    """The other workers, or Ray, did not answer, and the job never began."""
+
+
 def check_positive_integer(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer; received {value!r}.")

@@ -154,6 +154,28 @@ def cloud_client_of(resolver: Any) -> Any:
     return client if client is not None and client.api_available() else None
 
 
+def own_task() -> str:
+    """How the names of this process's devices start, if it has joined other workers."""
+    server = context.context()._collective_ops_server_def
+    return f"/job:{server.job_name}/replica:0/task:{server.task_index}/" if server else ""
+
+
+def configure_collectives(cluster: tf.train.ClusterSpec, index: int, heartbeat_secs: int) -> None:
+    """What `MultiWorkerMirroredStrategy` would, but refuses to once any op has run."""
+    runtime, leader = context.context(), "/job:worker/replica:0/task:0"
+    runtime._collective_leader = leader
+    runtime._collective_scoped_allocator_enabled_ops = ("CollectiveReduce",)
+    runtime._collective_use_nccl_communication = False
+    runtime._collective_device_filters = (f"/job:worker/task:{index}",)
+    settings = tf.compat.v1.ConfigProto().experimental.coordination_config
+    settings.service_type, settings.service_leader = "standalone", leader
+    settings.enable_health_check = True
+    settings.heartbeat_timeout_in_ms = heartbeat_secs * 1000
+    settings.cluster_register_timeout_in_ms = 2 * heartbeat_secs * 1000
+    settings.coordinated_job_list.add(name="worker", num_tasks=cluster.num_tasks("worker"))
+    runtime._coordination_service_config = settings
+
+
 # Legacy programs
 
 

@@ -4,8 +4,16 @@ from tpu_trainer.devices.placement import (
     Placement,
     best_local_device,
     from_strategy,
+    on_workers,
     tpu_or_fallback,
     with_shards,
 )
 
-__all__ = ["Placement", "best_local_device", "from_strategy", "tpu_or_fallback", "with_shards"]
+__all__ = [
+    "Placement",
+    "best_local_device",
+    "from_strategy",
+    "on_workers",
+    "tpu_or_fallback",
+    "with_shards",
+]

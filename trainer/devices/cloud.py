@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from tpu_trainer.common.background import Background
+from tpu_trainer.common.environment import seconds_in
 from tpu_trainer.common.errors import DevicesLostError, UsageError
 from tpu_trainer.common.log import logger
 
@@ -55,7 +56,7 @@ class CloudTpu:
 
     def wait_until_ready(self, then: Callable[[], T]) -> T:
         """Returns `then()`, which may ask the API too, and is tried again if that fails."""
-        timeout = _ready_timeout()
+        timeout = seconds_in("TPU_TRAINER_TPU_TIMEOUT") or _READY_SECS
         deadline, said = time.monotonic() + timeout, ""
         while True:
             try:
@@ -131,16 +132,6 @@ class CloudTpu:
         else:
             return
         raise UsageError(f"TPU {self.name} cannot be looked up ({_reason(error)}). {remedy}")
-
-
-def _ready_timeout() -> float:
-    text = os.environ.get("TPU_TRAINER_TPU_TIMEOUT") or str(_READY_SECS)
-    try:
-        return float(text)
-    except ValueError:
-        raise UsageError(
-            f"TPU_TRAINER_TPU_TIMEOUT must be a number of seconds; received {text!r}."
-        ) from None
 
 
 def _http_status(error: BaseException) -> int | None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.devices import allocator, cloud, tpu
+from tpu_trainer.devices.workers import ALONE, Workers
 from tpu_trainer.machine import runtime
 
 
@@ -24,14 +25,19 @@ class Placement:
     strategy: tf.distribute.Strategy
     replicas_per_device: int = 1
     in_cloud: cloud.CloudTpu | None = None
+    workers: Workers = ALONE  # Each has devices and replicas like this process's.
 
     @property
     def devices(self) -> tuple[str, ...]:
         return tuple(self.strategy.extended.worker_devices)
 
     @property
-    def replicas(self) -> int:
+    def local_replicas(self) -> int:
         return len(self.devices) * self.replicas_per_device
+
+    @property
+    def replicas(self) -> int:
+        return self.local_replicas * self.workers.count
 
     @property
     def kind(self) -> str:
@@ -57,7 +63,8 @@ class Placement:
     @property
     def is_remote(self) -> bool:
         """Whether the hosts are other machines, which have neither our files nor our Python."""
-        return tf.DeviceSpec.from_string(self.host).job not in (None, "localhost")
+        job = tf.DeviceSpec.from_string(self.host).job
+        return job not in (None, "localhost") and not tf_internals.own_task()
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Within it, `raise_if_lost` knows of a preemption."""
@@ -72,13 +79,27 @@ class Placement:
             return f"{count} {noun}{'s' * (count != 1)}"
 
         unit = "TPU core" if self.is_tpu else self.kind
-        text = f"{counted(self.replicas, 'replica')} on {counted(len(self.devices), unit)}"
+        text = f"{counted(self.local_replicas, 'replica')} on {counted(len(self.devices), unit)}"
+        if self.workers.count > 1:
+            return f"{text} of each of {self.workers.count} workers"
         return text + f" of {len(self.hosts)} hosts" * (len(self.hosts) > 1)
 
 
 def best_local_device() -> Placement:
     """One replica, on the first GPU or else the CPU."""
     return _spread(_local_devices(), 1)
+
+
+def on_workers(workers: Workers, num_shards: int | None) -> Placement:
+    """An equal share of the replicas on each worker's GPUs, or its CPU."""
+    if (num_shards or 0) % workers.count:
+        raise UsageError(
+            f"num_shards must be divisible by the {workers.count} workers; received {num_shards}. "
+            "Leave it unset for one replica a device."
+        )
+    devices = _local_devices()
+    share = num_shards // workers.count if num_shards else len(devices)
+    return dataclasses.replace(_spread(devices, share), workers=workers)
 
 
 def tpu_or_fallback(
@@ -110,20 +131,24 @@ def from_strategy(strategy: tf.distribute.Strategy) -> Placement:
     if isinstance(strategy, tf.distribute.TPUStrategy):
         return Placement(strategy)
     name = type(strategy).__name__
-    if not name.startswith(("MirroredStrategy", "OneDeviceStrategy")):
+    if not any(kind in name for kind in ("Mirrored", "OneDevice", "CollectiveAllReduce")):
         raise UnsupportedError(
-            f"train_distribute must run on one machine; received a {name}. "
-            "Use MirroredStrategy, OneDeviceStrategy or TPUStrategy."
+            f"train_distribute must keep every variable on every replica; received a {name}. "
+            "Use MirroredStrategy, MultiWorkerMirroredStrategy, OneDeviceStrategy or TPUStrategy."
         )
     # The program's own object may have been made for graph mode, so only its devices are used.
-    devices = strategy.extended.worker_devices
+    specs = map(tf.DeviceSpec.from_string, strategy.extended.worker_devices)
+    devices = [
+        f"{tf_internals.own_task()}device:{spec.device_type}:{spec.device_index or 0}"
+        for spec in specs
+    ]
     return _spread(devices, len(devices))
 
 
 def _local_devices() -> list[str]:
     with tf_internals.eager():
         found = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-    return [device.name for device in found]
+    return [device.name for device in found if device.name.startswith(tf_internals.own_task())]
 
 
 def _spread(devices: Sequence[str], replicas: int) -> Placement:

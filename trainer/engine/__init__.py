@@ -6,7 +6,7 @@ See docs/architecture.md.
 from tpu_trainer.engine.fetching import Fetches
 from tpu_trainer.engine.loop import Loop, LoopResult
 from tpu_trainer.engine.passes.placing import input_host
-from tpu_trainer.engine.position import Positions
+from tpu_trainer.engine.position import Positions, pipeline_of
 from tpu_trainer.engine.program.reading import needed_ops
 from tpu_trainer.engine.session import Session
 from tpu_trainer.engine.step import Step
@@ -24,6 +24,7 @@ __all__ = [
     "Workspace",
     "input_host",
     "needed_ops",
+    "pipeline_of",
     "sums_across_replicas",
     "written_variables",
 ]

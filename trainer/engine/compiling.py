@@ -76,7 +76,8 @@ def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progr
     A plain `get_next` that fails would still let the ops that need no batch run, the global
     step's increment among them.
     """
-    if not plan.sources:
+    workers = placement.workers
+    if not plan.sources and workers.count == 1:
         return _step(placement, plan, values, now)
     types = [
         {
@@ -95,6 +96,8 @@ def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progr
 
     with tf.device(placement.host), tf.control_dependencies([_note_waiting(plan, 0, *present)]):
         has_batches = tf.identity(present[0]) if len(present) == 1 else tf.reduce_all(present)
+        if workers.count > 1:  # One that has no batch, or has stopped, ends the loop for all.
+            has_batches = workers.all_agree(has_batches)
 
     def step() -> _Progress:
         for source, optional, attrs in zip(plan.sources, optionals, types, strict=True):
@@ -122,8 +125,9 @@ def _step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> _
 
     if plan.host:
         with tf.device(placement.host):
-            for placeholder, ref in plan.gathered:
-                values[placeholder] = tf.concat([replica[ref] for replica in replicas], 0)
+            own = [tf.concat([each[ref] for each in replicas], 0) for _, ref in plan.gathered]
+            joined = placement.workers.concatenate(own)
+            values.update(zip((ref for ref, _ in plan.gathered), joined, strict=True))
             plan.host.add_call(values)
 
     watched = {w.ref: (replicas[0] if w.on_replica else values)[w.ref] for w in plan.watched}

@@ -170,7 +170,9 @@ class Loop:
             raise
         except BaseException as error:
             global_step = int(plan.global_step.primary.numpy())
-            if plan.may_run_out and isinstance(error, tf.errors.OutOfRangeError):
+            # Other workers would be left in the middle of the step.
+            may_end = plan.may_run_out and state.placement.workers.count == 1
+            if may_end and isinstance(error, tf.errors.OutOfRangeError):
                 self._last_call = None
                 return 0, global_step, True
             self._count_batches(plan, global_step - step_before)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -50,21 +50,29 @@ def pipelines_of(graph: tf.Graph) -> list[Pipeline]:
         if op.type == "OneShotIterator":
             found[op.name] = reading.read_function(graph, op.get_attr("dataset_factory").name)
         elif op.type == "MakeIterator" and reading.is_resource_source(op.inputs[1].op):
-            ops = (
-                each for each in reading.needed_ops([op.inputs[0]]) if each.type != "Placeholder"
-            )
-            found[op.inputs[1].op.name] = Program(
-                {}, [reading.read_op(each) for each in ops], [], []
-            )
+            found[op.inputs[1].op.name] = _program_of(reading.needed_ops([op.inputs[0]]))
     return [Pipeline(Ref(name), program) for name, program in found.items()]
 
 
+def pipeline_of(ops: Iterable[tf.Operation]) -> Pipeline:
+    """For ops that no iterator reads yet."""
+    return Pipeline(Ref(""), _program_of(ops))
+
+
+def _program_of(ops: Iterable[tf.Operation]) -> Program:
+    return Program({}, [reading.read_op(op) for op in ops if op.type != "Placeholder"], [], [])
+
+
 class Positions:
-    """An iterator saves itself where it can. Where it cannot, its batches are counted."""
+    """An iterator saves itself where it can. Where it cannot, its batches are counted.
+
+    So are those of several workers, since only the chief writes.
+    """
 
     def __init__(self, session: Session, loop: Loop) -> None:
         self._state = session.state
         self._loop = loop
+        self._workers = session.state.placement.workers
         step = Ref.of(tf.compat.v1.train.get_global_step(session.graph).handle)
         # A pipeline that reads the global step, as ours do, finds its own place.
         self._pipelines = [
@@ -87,7 +95,8 @@ class Positions:
                     "exact": True,
                 }
                 # Saving a cache would copy it whole, or split its file.
-                if taken and input_is_usable and not pipeline.has_op("Cache"):
+                is_alone = self._workers.count == 1
+                if taken and input_is_usable and is_alone and not pipeline.has_op("Cache"):
                     state, inputs[name]["exact"] = self._serialize(pipeline)
                     tensors |= {} if state is None else {name: state}
         notes = {
@@ -111,7 +120,8 @@ class Positions:
             for pipeline in self._pipelines:
                 name = pipeline.iterator.node
                 saved = notes["inputs"].get(name)
-                if saved is None or saved["fingerprint"] != pipeline.fingerprint:
+                is_same = saved is not None and saved["fingerprint"] == pipeline.fingerprint
+                if not self._workers.gather(is_same)[0] or saved is None:
                     logger.warning(_RESTARTS, "input_fn has changed since the checkpoint")
                 elif saved["batches"]:
                     self._restore_input(pipeline, saved, tensors.get(name))

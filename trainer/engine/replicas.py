@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_trainer.devices import Placement
+from tpu_trainer.devices.workers import Workers
 from tpu_trainer.engine.passes import randomness
 from tpu_trainer.engine.passes.staging import Sum
 from tpu_trainer.engine.planning import Plan
@@ -37,7 +38,8 @@ def run_replicas(
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def on_device(batches: list[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
         context = tf.distribute.get_replica_context()
-        numbers = [context.replica_id_in_sync_group * len(slots) + slot for slot in slots]
+        first = placement.workers.index * placement.local_replicas
+        numbers = [context.replica_id_in_sync_group * len(slots) + first + slot for slot in slots]
         replicas = []
         for slot, batch in enumerate(batches):
             values = shared | dict(zip((ref for ref, _ in plan.scattered), batch, strict=True))
@@ -54,7 +56,7 @@ def run_replicas(
                     previous[slot] = [stage.function.add_call(values)]
                 restore_shapes(values, stage.function.outputs, shapes)
             if stage.sums:
-                _add_up(stage.sums, replicas, numbers)
+                _add_up(placement.workers, stage.sums, replicas, numbers)
         return [[values[ref] for ref in wanted] for values in replicas]
 
     batches = strategy.experimental_distribute_values_from_function(batches_for_device)
@@ -74,13 +76,24 @@ def restore_shapes(
             values[ref].set_shape(shapes[ref].shape)
 
 
-def _add_up(sums: Sequence[Sum], replicas: list[Values], numbers: list[tf.Tensor]) -> None:
-    """Adds within this device, then across devices, and gives each replica its totals."""
+def _add_up(
+    workers: Workers, sums: Sequence[Sum], replicas: list[Values], numbers: list[tf.Tensor]
+) -> None:
+    """Adds within this device, then across devices and workers. Each replica gets its totals."""
     partial = [
         tf.add_n([_share(each, values, n) for values, n in zip(replicas, numbers, strict=True)])
         for each in sums
     ]
-    totals = tf.distribute.get_replica_context().all_reduce("SUM", partial)
+    context = tf.distribute.get_replica_context()
+    totals = context.all_reduce("SUM", partial)
+    if workers.count > 1:
+
+        def across_workers(strategy: tf.distribute.Strategy, own: Any) -> list[tf.Tensor]:
+            return workers.add_up(strategy.experimental_local_results(own)[0])
+
+        totals = context.merge_call(
+            tf.autograph.experimental.do_not_convert(across_workers), (totals,)
+        )
     for each, total in zip(sums, totals, strict=True):
         for values, number in zip(replicas, numbers, strict=True):
             values[each.total] = total if len(each.groups) == 1 else total[_group(each, number)]

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import json
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -12,20 +12,23 @@ import tensorflow as tf
 
 from tpu_trainer import checkpoints, devices
 from tpu_trainer.common import signals
+from tpu_trainer.common.announcing import announce
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.common.log import logger
+from tpu_trainer.devices.workers import Workers, joined
 from tpu_trainer.engine import Workspace
 from tpu_trainer.estimator import rehearsal
 from tpu_trainer.estimator.graph.calling import Model, check_model_fn
 from tpu_trainer.estimator.graph.layout import Feeding, Layout
 from tpu_trainer.estimator.modes import ModeKeys
 from tpu_trainer.estimator.run_config import BaseRunConfig
-from tpu_trainer.estimator.running import evaluation, exporting, prediction
+from tpu_trainer.estimator.running import evaluation, exporting, prediction, teamwork
 from tpu_trainer.estimator.running.checkpointing import Listener
 from tpu_trainer.estimator.running.events import EventWriter
 from tpu_trainer.estimator.running.training import Training
 from tpu_trainer.estimator.specs import Hook, TPUEstimatorSpec, checked_hooks
 from tpu_trainer.estimator.warm_start import WarmStartSettings, warm_start_settings
+from tpu_trainer.machine import cluster
 
 Path = str | os.PathLike[str]
 InputFn = Callable[..., Any]
@@ -59,7 +62,7 @@ class Estimator:
         if config is not None and not isinstance(config, BaseRunConfig):
             raise UsageError(f"config must be a RunConfig; received {config!r}.")
         check_model_fn(model_fn, params)
-        _refuse_cluster()
+        self._workers = joined()
         config = config or BaseRunConfig()
         self._model_dir = _choose_model_dir(model_dir, config.model_dir)
         self._model = Model(
@@ -74,7 +77,6 @@ class Estimator:
             self._model.params,
             self._model.config,
         )
-        # `train` holds this. A job of several calls may hold it around them all.
         self.lease = checkpoints.Lease(self._model_dir, "trainer")
         self._placements: dict[str, devices.Placement] = {}
         self._idle_workspaces: dict[str, Workspace] = {}
@@ -105,6 +107,15 @@ class Estimator:
             return spec.as_estimator_spec() if isinstance(spec, TPUEstimatorSpec) else spec
 
         return bound
+
+    @property
+    def workers(self) -> Workers:
+        """The processes of `TF_CONFIG` that train together."""
+        return self._workers
+
+    def holding_model_dir(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps other trainers out. `train` does this, and a job may around all its calls."""
+        return teamwork.holding(self._workers, self.lease, self._model_dir)
 
     def without_local_tpu(self) -> Self:
         """An estimator like this one that leaves the machine's own TPU to another process."""
@@ -138,7 +149,11 @@ class Estimator:
             )
         steps, max_steps = _step_count("steps", steps), _step_count("max_steps", max_steps)
         self._rehearse(ModeKeys.TRAIN, input_fn)
-        if max_steps is not None and max_steps <= checkpoints.latest_global_step(self._model_dir):
+        if cluster.current().is_evaluator:
+            raise UsageError("TF_CONFIG's evaluator may not train. Call train_and_evaluate.")
+        if max_steps is not None and max_steps <= self._workers.from_chief(
+            lambda: checkpoints.latest_global_step(self._model_dir)
+        ):
             logger.info("Not training: %s has already reached step %d.", self._model_dir, max_steps)
             return self
         listeners = list(saving_listeners or ())
@@ -151,8 +166,8 @@ class Estimator:
             )
         layout = self._layout(ModeKeys.TRAIN, input_fn)
         hooks = checked_hooks(hooks)
-        with signals.catching(), self.lease:
-            checkpoint = checkpoints.recover(self._model_dir)
+        with signals.catching(), self.holding_model_dir():
+            checkpoint = teamwork.recover(self._workers, self._model_dir)
             training = Training(
                 self._model, self.lease, checkpoint, input_fn, layout, hooks, listeners
             )
@@ -172,6 +187,25 @@ class Estimator:
         steps = _step_count("steps", steps)
         self._rehearse(ModeKeys.EVAL, input_fn)
         layout = self._layout(ModeKeys.EVAL, input_fn)
+        return self._evaluate(input_fn, layout, steps, hooks, checkpoint_path, name)
+
+    def evaluate_together(self, input_fn: InputFn, name: str | None = None) -> dict[str, Any]:
+        """`evaluate`, called by every worker, each of which scores only its share.
+
+        An `input_fn` that does not ask `params["context"]` for its share is scored whole by all.
+        """
+        layout = dataclasses.replace(self._layout(ModeKeys.EVAL, input_fn), readers=self._workers)
+        return self._evaluate(input_fn, layout, None, None, None, name)
+
+    def _evaluate(
+        self,
+        input_fn: InputFn,
+        layout: Layout,
+        steps: int | None,
+        hooks: Iterable[Hook] | None,
+        checkpoint_path: Path | None,
+        name: str | None,
+    ) -> dict[str, Any]:
         checkpoint = self._checkpoint_to_use(checkpoint_path)
         with self._workspace(ModeKeys.EVAL, layout.placement) as workspace:
             results = evaluation.evaluate(
@@ -183,6 +217,13 @@ class Estimator:
             f"{key} = {value!s}" for key, value in metrics.items() if not isinstance(value, bytes)
         )
         logger.info("Evaluated step %d: %s", results["global_step"], shown)
+        announce(
+            {
+                f"{name}_{k}" if name else k: v
+                for k, v in results.items()
+                if not isinstance(v, bytes)
+            }
+        )
         return results
 
     def predict(
@@ -233,6 +274,8 @@ class Estimator:
                 f"Only ModeKeys.PREDICT can be exported; received {experimental_mode!r}."
             )
         checkpoint = checkpoint_path or self.latest_checkpoint() or self._warm_start_checkpoint()
+        if not self._workers.is_chief:  # Its program may go on to read what it has exported.
+            export_dir_base = tempfile.mkdtemp(prefix="tpu-trainer-export-")
         with self._workspace(_EXPORT, self._one_device()) as workspace:
             return exporting.export_saved_model(
                 self._model,
@@ -275,12 +318,17 @@ class Estimator:
 
     def _layout(self, mode: str, input_fn: InputFn) -> Layout:
         strategy = self._model.config.train_distribute
-        if mode != ModeKeys.TRAIN or strategy is None:
+        if mode != ModeKeys.TRAIN:
             return Layout(self._one_device())
-        placement = self._placement("train_distribute", lambda: devices.from_strategy(strategy))
+
+        def find() -> devices.Placement:
+            own = self._one_device() if strategy is None else devices.from_strategy(strategy)
+            return dataclasses.replace(own, workers=self._workers)
+
+        placement = self._placement("train_distribute", find)
+        is_spread = placement.replicas > 1 or placement.is_tpu
         return Layout(
-            placement,
-            Feeding.IN_TURN if placement.replicas > 1 or placement.is_tpu else Feeding.WHOLE,
+            placement, Feeding.IN_TURN if is_spread else Feeding.WHOLE, readers=self._workers
         )
 
     def _export_params(self) -> dict[str, Any]:
@@ -342,13 +390,3 @@ def _step_count(name: str, value: Any) -> int | None:
         raise UsageError(f"{name} must be positive, or None; received {value}.")
     # Programs often divide to get this, and a fraction of a step has always meant a whole one.
     return int(-(-value // 1))
-
-
-def _refuse_cluster() -> None:
-    """Each task would otherwise train alone, and all into one model_dir."""
-    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-    if sum(map(len, cluster.values())) > 1:
-        raise UnsupportedError(
-            f"Training across machines is not supported; TF_CONFIG names {sorted(cluster)}. "
-            "Unset it to train on this machine."
-        )

@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Self
 
 import tensorflow as tf
 
+from tpu_trainer.common.environment import seconds_in
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.estimator.tpu_config import TPUConfig
+from tpu_trainer.machine import cluster as clusters
 
 _UNSET: Any = object()
 _NOT_NEGATIVE = (
@@ -39,12 +41,6 @@ class BaseRunConfig:
     have no effect: they tuned a `Session` and its placement, not what it computed.
     """
 
-    # This process is the whole cluster.
-    task_type: ClassVar[str] = "worker"
-    task_id: ClassVar[int] = 0
-    global_id_in_cluster: ClassVar[int] = 0
-    is_chief: ClassVar[bool] = True
-    num_worker_replicas: ClassVar[int] = 1
     num_ps_replicas: ClassVar[int] = 0
     service: ClassVar[None] = None
     master = ""
@@ -75,7 +71,7 @@ class BaseRunConfig:
     ) -> None:
         if save_checkpoints_steps is _UNSET and save_checkpoints_secs is _UNSET:
             save_checkpoints_secs = 600
-        self.model_dir = None if model_dir is None else os.fspath(model_dir)
+        self.model_dir = clusters.current().model_dir if model_dir is None else os.fspath(model_dir)
         self.tf_random_seed = tf_random_seed
         self.save_summary_steps = save_summary_steps
         self.save_checkpoints_steps = (
@@ -98,13 +94,35 @@ class BaseRunConfig:
         self.checkpoint_save_graph_def = checkpoint_save_graph_def
         self.stall_warning_secs = stall_warning_secs
         self.stall_timeout_secs = (
-            _timeout_in_environment() if stall_timeout_secs is None else stall_timeout_secs
+            seconds_in("TPU_TRAINER_STALL_TIMEOUT")
+            if stall_timeout_secs is None
+            else stall_timeout_secs
         )
         self._validate()
 
     @property
     def cluster_spec(self) -> tf.train.ClusterSpec:
-        return tf.train.ClusterSpec({})
+        return tf.train.ClusterSpec(dict(clusters.current().jobs))
+
+    @property
+    def task_type(self) -> str:
+        return clusters.current().task_type
+
+    @property
+    def task_id(self) -> int:
+        return clusters.current().task_id
+
+    @property
+    def global_id_in_cluster(self) -> int:
+        return clusters.current().index
+
+    @property
+    def is_chief(self) -> bool:
+        return self.global_id_in_cluster == 0 and not clusters.current().is_evaluator
+
+    @property
+    def num_worker_replicas(self) -> int:
+        return 0 if clusters.current().is_evaluator else clusters.current().workers
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with `changes`. Setting one checkpoint interval clears the other."""
@@ -171,13 +189,3 @@ class RunConfig(BaseRunConfig):
         self.cluster = cluster
         self.master = master or ""
         self.evaluation_master = self.master if evaluation_master is None else evaluation_master
-
-
-def _timeout_in_environment() -> float | None:
-    text = os.environ.get("TPU_TRAINER_STALL_TIMEOUT")
-    try:
-        return float(text) if text else None
-    except ValueError:
-        raise UsageError(
-            f"TPU_TRAINER_STALL_TIMEOUT must be a number of seconds; received {text!r}."
-        ) from None

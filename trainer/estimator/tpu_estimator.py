@@ -10,6 +10,7 @@ from tpu_trainer import devices
 from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UnsupportedError, UsageError, check_positive_integer
 from tpu_trainer.common.log import logger
+from tpu_trainer.devices.workers import ALONE
 from tpu_trainer.estimator import rehearsal
 from tpu_trainer.estimator.estimator import Estimator, InputFn, Path
 from tpu_trainer.estimator.graph.calling import parameter_names
@@ -140,6 +141,8 @@ class TPUEstimator(Estimator):
     def _tpu_placement(self, mode: str) -> devices.Placement:
         config = self._tpu_run_config
         address = config.evaluation_master if mode == ModeKeys.EVAL else config.master
+        if self._workers.count > 1:
+            return self._on_workers(config.cluster or address, mode)
         find = functools.partial(
             _find_devices,
             config.cluster or address,
@@ -148,6 +151,24 @@ class TPUEstimator(Estimator):
             self._model_dir,
         )
         return self._placement(f"tpu {address}", find)
+
+    def _on_workers(self, named_tpu: Any, mode: str) -> devices.Placement:
+        """Workers train together. Each evaluates and predicts with its own replicas."""
+        if named_tpu:
+            raise UnsupportedError(
+                "A TPU has one coordinator, but TF_CONFIG names several workers. Unset it, or "
+                "name no TPU."
+            )
+
+        def find() -> devices.Placement:
+            placement = devices.on_workers(
+                self._workers, self._tpu_run_config.tpu_config.num_shards
+            )
+            logger.info("Running %s.", placement.describe())
+            return placement
+
+        together = self._placement("workers", find)
+        return together if mode == ModeKeys.TRAIN else dataclasses.replace(together, workers=ALONE)
 
     def _tpu_layout(self, placement: devices.Placement, mode: str, size: int) -> Layout:
         config, argument = self._tpu_run_config, _BATCH_ARGUMENTS[mode]
@@ -161,13 +182,14 @@ class TPUEstimator(Estimator):
         # One host reads for evaluation and prediction, so that each example counts once, in order.
         is_spread = mode == ModeKeys.TRAIN and feeding is not Feeding.BROADCAST
         hosts = len(placement.hosts) if is_spread else 1
+        readers = placement.workers if is_spread else ALONE
         return Layout(
             placement,
             feeding,
             loop_length=LoopLength.parse(config.tpu_config.iterations_per_loop),
             global_batch_size=size,
             input_params={
-                "batch_size": size // hosts
+                "batch_size": size // hosts // readers.count
                 if feeding in (Feeding.SPLIT, Feeding.BROADCAST)
                 else share
             },
@@ -178,6 +200,7 @@ class TPUEstimator(Estimator):
             batch_axis=self._batch_axis,
             host_call_every_n_steps=config.tpu_config.experimental_host_call_every_n_steps,
             input_hosts=hosts,
+            readers=readers,
         )
 
 

@@ -1,6 +1,7 @@
 """The files that a job adds to `model_dir`. docs/files.md describes them."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -79,8 +80,13 @@ class Results:
             if "global_step" in line
         }
 
-    def add(self, scores: Mapping[str, Any], step: int, *, is_retrained: bool = False) -> None:
-        """A step is scored once, unless a run that went back has reached it again."""
-        if is_retrained or step not in self.by_step():
+    def add(self, scores: Mapping[str, Any], step: int, *, is_new: bool = False) -> None:
+        """A step has one line, unless a run that went back has reached it with new weights."""
+        earlier = self.by_step().get(step)
+        if earlier is None or (is_new and not _have_one_loss(earlier, scores)):
             tf.io.gfile.makedirs(self._eval_dir)
             json_files.append_line(self._path, FORMAT_VERSION, {**scores, "global_step": step})
+
+
+def _have_one_loss(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return math.isclose(first.get("loss") or 0, second.get("loss") or 0, rel_tol=1e-5)

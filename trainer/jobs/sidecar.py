@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +12,7 @@ from tpu_trainer.common import json_files, storage
 from tpu_trainer.common.errors import TrainerError, UsageError
 from tpu_trainer.common.log import logger
 from tpu_trainer.estimator.estimator import Estimator, InputFn
+from tpu_trainer.estimator.specs import Hook
 from tpu_trainer.jobs import records
 from tpu_trainer.jobs.best import BestCheckpoint
 
@@ -32,6 +33,8 @@ def evaluate_checkpoints(
     best_metric: str = "loss",
     higher_is_better: bool = False,
     serving_input_receiver_fn: Callable[[], Any] | None = None,
+    hooks: Sequence[Hook] = (),
+    after_scoring: Callable[[str, dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
     """Scores each checkpoint once, in order, until training has finished.
 
@@ -39,12 +42,13 @@ def evaluate_checkpoints(
     uses a TPU only if the estimator's config names one.
 
     Args:
-        steps, name: As for `evaluate`.
+        steps, name, hooks: As for `evaluate`.
         last_step: Where training will end. By default `run.json` or the trainer says.
         timeout_secs: How long to wait for a checkpoint. If none ever came, that is an error.
         newest_only: Passes over checkpoints when a newer one is there.
         once: Scores the newest checkpoint, and waits for nothing.
         serving_input_receiver_fn: If given, the best checkpoint is exported to `export/best/`.
+        after_scoring: Gets each checkpoint, safe from the trainer until it returns, and its scores.
 
     Returns:
         The scores of the newest checkpoint that was scored.
@@ -53,7 +57,14 @@ def evaluate_checkpoints(
     wait_for_a_checkpoint(model_dir, None if once else timeout_secs)
     best_name = f"best_{name}" if name else "best"
     best = BestCheckpoint(os.path.join(model_dir, best_name), best_metric, higher_is_better)
-    scorer = _Scorer(estimator, input_fn, steps, name, best)
+
+    def score(checkpoint: str) -> dict[str, Any]:
+        scores = estimator.evaluate(input_fn, steps, hooks, checkpoint, name)
+        if after_scoring:
+            after_scoring(checkpoint, scores)
+        return scores
+
+    scorer = _Scorer(model_dir, score, records.Results(estimator.eval_dir(name)), best)
     with Lease(estimator.eval_dir(name), "evaluator"):
         waiting_since = time.monotonic()
         while True:
@@ -104,16 +115,15 @@ def wait_for_a_checkpoint(model_dir: str, timeout_secs: float | None) -> None:
 class _Scorer:
     def __init__(
         self,
-        estimator: Estimator,
-        input_fn: InputFn,
-        steps: int | None,
-        name: str | None,
+        model_dir: str,
+        score: Callable[[str], dict[str, Any]],
+        results: records.Results,
         best: BestCheckpoint,
     ) -> None:
-        self._estimator = estimator
-        self._input_fn, self._steps, self._name = input_fn, steps, name
+        self._model_dir = model_dir
+        self._score = score
         self._best = best
-        self.results = records.Results(estimator.eval_dir(name))
+        self.results = results
         self._damaged: set[int] = set()
 
     def has_seen(self, step: int) -> bool:
@@ -122,7 +132,7 @@ class _Scorer:
     def score_next(self, newest_only: bool) -> bool:
         """Returns whether there was a checkpoint to score."""
         scored = self.results.by_step()
-        checkpoints = files.numbered_in(self._estimator.model_dir)
+        checkpoints = files.numbered_in(self._model_dir)
         for checkpoint in reversed(checkpoints) if newest_only else checkpoints:
             step = files.step_in_name(checkpoint)
             assert step is not None
@@ -141,9 +151,7 @@ class _Scorer:
                 staged = self._best.stage(checkpoint)
                 damage = files.damage_of(staged)
             if damage is None:
-                scores = self._estimator.evaluate(
-                    self._input_fn, self._steps, None, staged, self._name
-                )
+                scores = self._score(staged)
                 self._best.offer(staged, scores, scored.values())
                 self.results.add({**scores, "checkpoint": os.path.basename(checkpoint)}, step)
                 return True

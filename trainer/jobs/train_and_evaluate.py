@@ -13,6 +13,8 @@ from tpu_trainer.estimator.estimator import Estimator, InputFn
 from tpu_trainer.estimator.exporters import Exporter
 from tpu_trainer.estimator.running.checkpointing import Listener
 from tpu_trainer.estimator.specs import Hook, checked_hooks
+from tpu_trainer.jobs.sidecar import evaluate_checkpoints
+from tpu_trainer.machine import cluster
 
 
 class TrainSpec(collections.namedtuple("TrainSpec", "input_fn max_steps hooks saving_listeners")):
@@ -40,7 +42,7 @@ class EvalSpec(
 ):
     """The arguments of `evaluate`, what to export after it, and how often at most to run it.
 
-    `start_delay_secs` concerns only an evaluator in a process of its own.
+    An evaluator in a process of its own scores each checkpoint as it comes, whatever the delays.
     """
 
     __slots__ = ()
@@ -82,16 +84,34 @@ class EvalSpec(
 def train_and_evaluate(
     estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec
 ) -> tuple[Any, Any]:
-    """Returns the last evaluation's results and exports; None and None if nothing was trained."""
+    """Returns the last evaluation's results and exports; None and None if nothing was trained.
+
+    Under `TF_CONFIG` an `evaluator` scores each checkpoint. With none, the chief does.
+    """
     for given, kind in ((estimator, Estimator), (train_spec, TrainSpec), (eval_spec, EvalSpec)):
         if not isinstance(given, kind):
             raise TypeError(f"Expected a {kind.__name__}; received {given!r}.")
     evaluations = _Evaluations(estimator, eval_spec, train_spec.max_steps)
+    tasks = cluster.current()
+    if tasks.is_evaluator:
+        evaluate_checkpoints(
+            estimator,
+            eval_spec.input_fn,
+            steps=eval_spec.steps,
+            name=eval_spec.name,
+            last_step=train_spec.max_steps,
+            hooks=eval_spec.hooks,
+            after_scoring=evaluations.export,
+        )
+        return evaluations.latest
     estimator.train(
         input_fn=train_spec.input_fn,
         hooks=list(train_spec.hooks),
         max_steps=train_spec.max_steps,
-        saving_listeners=[*train_spec.saving_listeners, evaluations],
+        saving_listeners=[
+            *train_spec.saving_listeners,
+            *[evaluations] * ("evaluator" not in tasks.jobs),
+        ],
     )
     return evaluations.latest
 
@@ -126,15 +146,19 @@ class _Evaluations(v1.train.CheckpointSaverListener):
             checkpoint_path=checkpoint,
             name=spec.name,
         )
+        self.export(checkpoint, scores)
+
+    def export(self, checkpoint: str | None, scores: dict[str, Any]) -> None:
+        estimator = self._estimator
         exports = [
             exporter.export(
                 estimator=estimator,
                 export_path=os.path.join(estimator.model_dir, "export", exporter.name),
                 checkpoint_path=checkpoint,
                 eval_result=scores,
-                is_the_final_export=bool(global_step_value >= self._max_steps),
+                is_the_final_export=bool(scores["global_step"] >= self._max_steps),
             )
-            for exporter in spec.exporters
+            for exporter in self._spec.exporters
         ]
         self.latest = scores, exports
 

@@ -19,6 +19,9 @@ from tpu_trainer.legacy import modules, python_names
 from tpu_trainer.legacy.dialects import Dialects
 from tpu_trainer.machine import runtime
 
+# These load TensorFlow while they are half made, and patching it needs them whole.
+_NEEDED_TO_PATCH = ("keras", "tf_keras")
+
 _installed: "Installation | None" = None
 
 
@@ -114,7 +117,10 @@ class Installation(importlib.abc.MetaPathFinder):
         level: int = 0,
     ) -> types.ModuleType:
         """Gives TensorFlow 1 to the modules written for it, and the real thing to the rest."""
-        if not level and globals and name.partition(".")[0] == "tensorflow":
+        package = None if level or not globals else name.partition(".")[0]
+        if package in _NEEDED_TO_PATCH and "tensorflow" not in sys.modules:
+            self._import("tensorflow")
+        if package == "tensorflow" and globals:
             self._import("tensorflow")
             if self._is_tf1(globals):
                 from tpu_trainer.legacy import tf1

@@ -90,6 +90,8 @@ def too_large(error: str) -> Compiled:
     """Reads the figures in an error about memory. Any other error is raised."""
     if used := re.search(rf"Used {_AMOUNT} of {_AMOUNT} hbm", error):
         return Compiled(_bytes(*used.group(1, 2)), _bytes(*used.group(3, 4)))
+    if used := re.search(rf"\({_AMOUNT}\) exceeds available HBM \({_AMOUNT}\)", error):
+        return Compiled(_bytes(*used.group(1, 2)), _bytes(*used.group(3, 4)))
     if one := re.search(r"Allocation \(size=(\d+)\) would exceed memory \(size=(\d+)\)", error):
         return Compiled(int(one[1]), int(one[2]))
     raise RejectedError(error)

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UsageError
+from tpu_trainer.devices.workers import joined
 from tpu_trainer.engine import Step, Trace
 from tpu_trainer.estimator import specs
 from tpu_trainer.estimator.graph.batch_norm_sums import summing_batch_norm
@@ -34,7 +35,10 @@ class ModelGraph:
         self.global_step = v1.train.create_global_step()
         tf_internals.create_global_step_read(trace.graph)
         with trace.on_host():
-            call = functools.partial(model.call_input_fn, input_fn, mode)
+            workers, context = layout.placement.workers, None
+            if workers.count > 1:
+                context = tf.distribute.InputContext(workers.count, workers.index, layout.replicas)
+            call = functools.partial(model.call_input_fn, input_fn, mode, context)
             self.feed = build_feed(call, layout, mode)
         self.step = Step(self.global_step, replica_inputs=self.feed.replica_inputs)
         spec = self._call_model_fn()
@@ -63,13 +67,13 @@ class ModelGraph:
             )
         rows, *rest = tensor.shape.as_list()
         replicas = self.layout.replicas
-        joined = v1.placeholder(
+        whole = v1.placeholder(
             tensor.dtype, [rows and rows * replicas, *rest], name="from_replicas"
         )
-        self.step.host_inputs.append((joined, tensor))
+        self.step.host_inputs.append((whole, tensor))
         if self.feed.real_replicas is None:
-            return joined
-        return joined[: tf.shape(joined)[0] // replicas * self.feed.real_replicas]
+            return whole
+        return whole[: tf.shape(whole)[0] // replicas * self.feed.real_replicas]
 
     def mean_loss(self) -> tf.Tensor:
         """The loss averaged over replicas, which is also what a hook that fetches it gets."""
@@ -107,7 +111,9 @@ class ModelGraph:
             if spec.eval_metrics and self.mode == ModeKeys.EVAL:
                 metrics = specs.call_on_host(self._received(spec.eval_metrics))
             if spec.host_call:
-                self.run_on_host([self._call_host_call(self._received(spec.host_call))])
+                received = self._received(spec.host_call)
+                if joined().is_chief:
+                    self.run_on_host([self._call_host_call(received)])
         self.run_on_host(self.trace.take_keras_updates())
         return specs.without_host_calls(spec, metrics)
 

@@ -63,10 +63,14 @@ class Model:
         return spec if spec.mode == mode else type(spec)(**{**spec._asdict(), "mode": mode})
 
     def call_input_fn(
-        self, input_fn: Callable[..., Any], mode: str, extra_params: Mapping[str, Any]
+        self,
+        input_fn: Callable[..., Any],
+        mode: str,
+        context: tf.distribute.InputContext | None,
+        extra_params: Mapping[str, Any],
     ) -> Any:
         with tf.device("/device:CPU:0"):
-            return self._call(input_fn, mode, extra_params, input_context=None)
+            return self._call(input_fn, mode, extra_params, input_context=context)
 
     def _call(
         self,

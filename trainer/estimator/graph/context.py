@@ -11,8 +11,9 @@ class TPUContext:
     def __init__(self, layout: Layout, invocation: tuple[int, int] | None = None) -> None:
         self._hosts = layout.placement.hosts
         self._invocation = invocation
-        self.num_replicas = layout.replicas
-        self.num_hosts = layout.input_hosts if invocation else len(self._hosts)
+        processes = layout.readers.count if invocation else layout.placement.workers.count
+        self.num_replicas = layout.placement.local_replicas * processes
+        self.num_hosts = (layout.input_hosts if invocation else len(self._hosts)) * processes
         self.num_of_replicas_per_host = self.num_replicas // self.num_hosts
         # Whether the input runs on another machine, which has neither our files nor our Python.
         self.is_remote = layout.placement.is_remote

@@ -26,12 +26,14 @@ class Feed:
     # At the end of the input a step may be filled up. These count what is real in it.
     real_rows: tf.Tensor | None = None
     real_replicas: tf.Tensor | None = None
+    is_a_share: bool = False  # Whether `input_fn` took only this worker's part of the data.
 
 
 def build_feed(call_input_fn: CallInputFn, layout: Layout, mode: str) -> Feed:
     feed = Feed()
     inputs = call_for_hosts(call_input_fn, layout)
-    share = layout.replicas // sum(each.turns for each in inputs)
+    feed.is_a_share = inputs[0].is_a_share
+    share = layout.placement.local_replicas // sum(each.turns for each in inputs)
     batches = []
     for each in inputs:
         with tf.device(each.device):

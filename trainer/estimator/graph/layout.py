@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tpu_trainer.devices import Placement
+from tpu_trainer.devices.workers import ALONE, Workers
 from tpu_trainer.estimator.tpu_config import LoopLength
 
 
@@ -32,6 +33,7 @@ class Layout:
     batch_axis: Sequence[int] | None = None
     host_call_every_n_steps: int = 1
     input_hosts: int = 1  # How many hosts each read the batches of their own replicas.
+    readers: Workers = ALONE  # The processes that each read a share of the data.
 
     @property
     def replicas(self) -> int:

@@ -1,13 +1,14 @@
-"""Calls `input_fn` for each host, so that no two hosts train on the same batches."""
+"""Calls `input_fn` for each host or worker, so that no two of them train on the same batches."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tpu_trainer.common.errors import UnsupportedError
 from tpu_trainer.common.log import logger
-from tpu_trainer.engine import input_host
+from tpu_trainer.engine import input_host, pipeline_of
 from tpu_trainer.estimator.graph.context import TPUContext
 from tpu_trainer.estimator.graph.layout import Feeding, Layout
 
@@ -23,38 +24,77 @@ class Input:
     source: Any
     device: str
     turns: int = 1  # How many hosts' batches it gives, one after the other, at each step.
+    is_a_share: bool = False  # Whether `input_fn` asked which call it was, and so took its part.
+    ops: Sequence[tf.Operation] = ()
 
 
 def call_for_hosts(call: CallInputFn, layout: Layout) -> list[Input]:
-    calls = layout.replicas if layout.feeding is Feeding.OWN_INPUT else layout.input_hosts
-    first, is_own_share = _call(call, layout, 0, calls)
-    if layout.input_hosts > 1 and layout.feeding is not Feeding.OWN_INPUT and not is_own_share:
+    """The inputs of this process's replicas."""
+    has_own = layout.feeding is Feeding.OWN_INPUT
+    calls = layout.placement.local_replicas if has_own else layout.input_hosts
+    start, total = layout.readers.index * calls, layout.readers.count * calls
+    first = _call(call, layout, start, total)
+    if layout.placement.workers.count > 1 and not has_own:
+        return [_for_this_worker(first, layout)]
+    is_distinct = first.is_a_share or _is_random(first) or not isinstance(first.source, DATASETS)
+    if layout.input_hosts > 1 and not has_own and not is_distinct:
         logger.warning(
             "input_fn would give all %d hosts the same batches, so one reads for them all. To "
             'spread that work, shard its files by params["context"].current_host.',
             layout.input_hosts,
         )
         return [dataclasses.replace(first, turns=calls)]
-    return [first, *(_call(call, layout, index, calls)[0] for index in range(1, calls))]
+    return [first, *(_call(call, layout, start + index, total) for index in range(1, calls))]
 
 
-def _call(call: CallInputFn, layout: Layout, index: int, calls: int) -> tuple[Input, bool]:
-    """Also returns whether other calls can be trusted to give other batches."""
+def _call(call: CallInputFn, layout: Layout, index: int, calls: int) -> Input:
     context, params = TPUContext(layout, (index, calls)), dict(layout.input_params)
     if layout.use_tpu:
         params["context"] = context
-    if layout.input_hosts == 1:
-        return Input(call(params), "/device:CPU:0"), True
-    device = input_host(index * layout.input_hosts // calls)
+    is_pod = layout.input_hosts > 1
+    device = input_host(index * layout.input_hosts // calls) if is_pod else "/device:CPU:0"
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())
     with tf.device(device):
         source = call(params)
-    is_random = any(map(_shuffles_without_seed, graph.get_operations()[earlier:]))
-    return Input(source, device), context.was_asked or is_random or not isinstance(source, DATASETS)
+    return Input(source, device, 1, context.was_asked, graph.get_operations()[earlier:])
+
+
+def _for_this_worker(given: Input, layout: Layout) -> Input:
+    """Where every worker has built the same pipeline, each takes its turns of the batches."""
+    workers = layout.placement.workers
+    is_same = len(set(workers.gather(pipeline_of(given.ops).fingerprint))) == 1
+    is_distinct = given.is_a_share or _is_random(given) or not is_same
+    if layout.feeding is Feeding.BROADCAST:
+        if _is_random(given) or not is_same:
+            raise UnsupportedError(
+                "With BROADCAST every worker must read the same batches; this input_fn shuffles "
+                "with no seed, or differs between them. Give it a seed."
+            )
+        return given
+    if is_distinct:
+        return given
+    if not isinstance(given.source, DATASETS):
+        raise UnsupportedError(
+            f"input_fn would give all {workers.count} workers the same batches, as tensors. "
+            "Return the tf.data.Dataset itself, so that it can be shared out."
+        )
+    logger.info("Every worker reads all of input_fn's batches, and trains on its turns of them.")
+    run = layout.placement.local_replicas if layout.feeding is Feeding.IN_TURN else 1
+    plain = tf.autograph.experimental.do_not_convert
+    is_own = plain(lambda number, _: tf.equal(number // run % workers.count, workers.index))
+    with tf.device(given.device):
+        own = given.source.enumerate().filter(is_own).map(plain(lambda _, batch: batch))
+    return dataclasses.replace(given, source=own)
+
+
+def _is_random(given: Input) -> bool:
+    return any(map(_shuffles_without_seed, given.ops))
 
 
 def _shuffles_without_seed(op: tf.Operation) -> bool:
+    if op.type in ("RandomShuffle", "RandomShuffleQueueV2"):
+        return not (op.get_attr("seed") or op.get_attr("seed2"))
     if not op.type.startswith(("ShuffleDataset", "ShuffleAndRepeatDataset")):
         return False
     seeds = [tf.get_static_value(each) for each in op.inputs[2:4] if each.dtype == tf.int64]

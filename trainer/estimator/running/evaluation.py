@@ -12,6 +12,7 @@ from tpu_trainer.estimator.graph.building import ModelGraph
 from tpu_trainer.estimator.graph.calling import Model
 from tpu_trainer.estimator.graph.layout import Layout
 from tpu_trainer.estimator.modes import ModeKeys
+from tpu_trainer.estimator.running import teamwork
 from tpu_trainer.estimator.running.runner import Runner
 from tpu_trainer.estimator.specs import Hook
 
@@ -37,6 +38,9 @@ def evaluate(
         limit, done = steps or sys.maxsize, 0
         while done < limit and not runner.should_stop:
             done += runner.run_round(updates, most=limit - done).iterations
+        if layout.readers.count > 1 and graph.feed.is_a_share:
+            done = sum(layout.readers.gather(done))
+            teamwork.add_up_metrics(graph, runner.session)
         if not done and runner.input_ended:
             raise UsageError(
                 "The evaluation input must give at least one batch; it gave none. Check its "

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from tpu_trainer.common import storage, tf_internals
 from tpu_trainer.common.log import logger
+from tpu_trainer.devices.workers import joined
 
 
 def read_scalars(pattern: str) -> dict[int, dict[str, float]]:
@@ -27,7 +28,7 @@ def read_scalars(pattern: str) -> dict[int, dict[str, float]]:
 
 
 class EventWriter:
-    """One event file in one folder, opened on first use."""
+    """One event file in one folder, opened on first use. Only the chief's writes anything."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -57,7 +58,7 @@ class EventWriter:
 
     def write_graph(self, graph: tf.Graph) -> None:
         """Writes the graph as an event and as `graph.pbtxt`, the first time only: it is slow."""
-        if self._has_graph:
+        if self._has_graph or not joined().is_chief:
             return
         self._has_graph = True
         graph_def = graph.as_graph_def()
@@ -81,6 +82,8 @@ class EventWriter:
                 self._has_failed = True
 
     def _open(self) -> tf.summary.SummaryWriter:
+        if not joined().is_chief:
+            return tf.summary.create_noop_writer()
         # Programs delete model_dir to start again with the same estimator.
         if self._writer is None or not tf.io.gfile.exists(self._folder):
             self._writer = tf.summary.create_file_writer(self._folder)

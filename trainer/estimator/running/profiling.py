@@ -10,9 +10,9 @@ from tpu_trainer.common.step_range import PROFILE_VARIABLE, parse_step_range
 
 
 class Profiler:
-    def __init__(self, model_dir: str) -> None:
+    def __init__(self, model_dir: str, is_wanted: bool) -> None:
         text = os.environ.get(PROFILE_VARIABLE)
-        self._steps = parse_step_range(text) if text else range(0)
+        self._steps = parse_step_range(text) if text and is_wanted else range(0)
         self._model_dir = model_dir
         self._is_on = False
 

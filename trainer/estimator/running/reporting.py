@@ -4,6 +4,7 @@ import time
 
 import tensorflow as tf
 
+from tpu_trainer.common.announcing import announce
 from tpu_trainer.common.log import step_logger
 from tpu_trainer.estimator.run_config import BaseRunConfig
 from tpu_trainer.estimator.running.events import EventWriter
@@ -47,5 +48,6 @@ class Reporter:
             if self._summary_steps:
                 self._events.write(step, rates)
         self._last_log = step, now
+        announce({"global_step": step, "training_loss": loss, **rates})
         shown = "".join(f", {name} = {rate:.4g}" for name, rate in rates.items())
         step_logger.info("loss = %.7g, step = %d%s", loss, step, shown)

@@ -12,9 +12,9 @@ from typing import Any
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
-from tpu_trainer.common import signals, storage
+from tpu_trainer.common import signals
 from tpu_trainer.common.errors import DevicesLostError
-from tpu_trainer.devices import Placement
+from tpu_trainer.devices import Placement, workers
 from tpu_trainer.engine import Fetches, Loop, LoopResult, Session, Workspace, failures
 from tpu_trainer.estimator.graph.building import ModelGraph
 from tpu_trainer.estimator.running.hooks import Hooks
@@ -169,10 +169,13 @@ def _minding(placement: Placement) -> Iterator[None]:
     try:
         with placement.watching():
             yield
-    except (tf.errors.UnavailableError, tf.errors.AbortedError) as error:
-        if not placement.is_remote:
+    except tf.errors.OpError as error:
+        is_silence = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError)
+        if placement.workers.count > 1 and (is_silence or "Collective" in error.message):
+            raise workers.lost(error) from None
+        if not (is_silence and placement.is_remote):
             raise
         raise DevicesLostError(
-            f"The TPU has stopped answering ({storage.reason(error)}). Run the same command again "
+            f"The TPU has stopped answering ({type(error).__name__}). Run the same command again "
             "once it is back: it continues from the last checkpoint."
         ) from None

@@ -20,6 +20,7 @@ from tpu_trainer.estimator.graph.calling import Model
 from tpu_trainer.estimator.graph.layout import Layout
 from tpu_trainer.estimator.graph.training_step import complete_training_step
 from tpu_trainer.estimator.modes import ModeKeys
+from tpu_trainer.estimator.running import teamwork
 from tpu_trainer.estimator.running.checkpointing import Checkpointer, Listener
 from tpu_trainer.estimator.running.events import EventWriter
 from tpu_trainer.estimator.running.health import HealthCheck
@@ -32,10 +33,15 @@ from tpu_trainer.estimator.specs import Hook
 
 # Gradient accumulation holds the step still for a while, but never for this long.
 _MOST_RUNS_AT_ONE_STEP = 10_000
+_INTERRUPTIONS = (signals.Stopped, teamwork.WorkerStoppedError)
+_HOOKS_THAT_WRITE = (v1.train.CheckpointSaverHook, v1.train.SummarySaverHook)
 
 
 class Training:
-    """One call of `train`, under its folder's lease. Making it traces the model."""
+    """One call of `train`, under its folder's lease. Making it traces the model.
+
+    Of several workers, only the chief writes.
+    """
 
     def __init__(
         self,
@@ -55,22 +61,32 @@ class Training:
         self._checkpoint = checkpoint
         self._checkpointer: Checkpointer | None = None
         self._has_ended = False
-        self._profiler = Profiler(self._model_dir)
+        self._workers = layout.placement.workers
+        self._profiler = Profiler(self._model_dir, is_wanted=self._workers.is_chief)
         trace = Trace(config.tf_random_seed)
         with trace.building():
             self._graph = graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.TRAIN)
             self._advances_step = complete_training_step(graph)
-            hooks = [*graph.spec.training_chief_hooks, *hooks, *graph.spec.training_hooks]
+            teamwork.check_same_step(graph)
+            hooks = [*hooks, *graph.spec.training_hooks]
+            if self._workers.is_chief:
+                hooks = [*graph.spec.training_chief_hooks, *hooks]
+            else:
+                hooks = [hook for hook in hooks if not isinstance(hook, _HOOKS_THAT_WRITE)]
             self._saver_hooks = [h for h in hooks if isinstance(h, v1.train.CheckpointSaverHook)]
-            self._saves = self._settle_who_saves()
+            self._saves = self._workers.is_chief and self._settle_who_saves()
             self._runner = Runner(graph, hooks, checkpoint)
 
     def run(
         self, workspace: Workspace, events: EventWriter, steps: int | None, max_steps: int | None
     ) -> None:
         runner, graph = self._runner, self._graph
-        finishing.note_started(self._model_dir)
+        lockstep = teamwork.Lockstep(self._workers, runner)
+        if self._workers.is_chief:
+            finishing.note_started(self._model_dir)
         with runner.running(workspace), graph.trace.graph.as_default():
+            if self._checkpoint is None:
+                teamwork.copy_chiefs_weights(graph, runner.session)
             step = self._step()
             self._target = max_steps if steps is None else step + steps
             self._health = HealthCheck(runner.session)
@@ -78,14 +94,17 @@ class Training:
             position = resuming.read(self._model_dir, step) if self._checkpoint else None
             if position is not None:
                 self._positions.restore(position.notes, position.tensors)
-            with signals.deferring(), self._checkpointing(step, events):
+            with signals.deferring(), lockstep.until_saved(), self._checkpointing(step, events):
                 reporter = Reporter(self._config, events, step, graph.layout.global_batch_size)
-                with contextlib.closing(self._profiler):
-                    self._train(step, reporter)
+                with contextlib.closing(self._profiler), lockstep.stepping():
+                    loss = self._train(step, reporter)
                 step, self._has_ended = self._step(), True
+                self._report_ending(step, loss)
                 self._health.check_weights(step)
                 if self._checkpointer:
                     self._checkpointer.finish(step)
+        if not self._workers.is_chief:
+            return
         resuming.write(self._model_dir, step, None)
         resuming.prune(self._model_dir)
         finishing.note_finished(self._model_dir, step, early=not self._has_reached_target(step))
@@ -121,9 +140,9 @@ class Training:
                 self._checkpointer.start(step, restored=self._checkpoint is not None)
             try:
                 yield
-            except (signals.Stopped, StallError, tf.errors.OpError) as error:
+            except (*_INTERRUPTIONS, StallError, tf.errors.OpError) as error:
                 if self._runner.loop.is_stuck_on_input() or (
-                    isinstance(error, signals.Stopped) and self._runner.loop.is_idle
+                    isinstance(error, _INTERRUPTIONS) and self._runner.loop.is_idle
                 ):
                     self._save_last_work()
                 raise
@@ -149,7 +168,8 @@ class Training:
         if hasattr(self, "_positions") and session is self._runner.session:
             resuming.write(self._model_dir, step, self._prepare_to_save(step))
 
-    def _train(self, step: int, reporter: Reporter) -> None:
+    def _train(self, step: int, reporter: Reporter) -> float | None:
+        """Returns the last step's loss, if there was a step."""
         runner, checkpointer = self._runner, self._checkpointer
         runs_at_this_step, loss = 0, None
         most_runs = _MOST_RUNS_AT_ONE_STEP if self._advances_step else 1
@@ -168,13 +188,14 @@ class Training:
                 )
             if checkpointer and checkpointer.stop_requested:
                 break
-        if runner.input_ended:
-            self._report_end_of_input(step, has_trained=loss is not None)
+        return loss
+
+    def _report_ending(self, step: int, loss: float | None) -> None:
         if loss is not None:
             logger.info("Loss for final step: %s.", loss)
-
-    def _report_end_of_input(self, step: int, has_trained: bool) -> None:
-        if not has_trained and not any(self._runner.loop.batches_taken.values()):
+        if not self._runner.input_ended:
+            return
+        if loss is None and not any(self._runner.loop.batches_taken.values()):
             raise UsageError(
                 "The training input must give at least one batch for each replica; it gave none. "
                 "Check its files, and that drop_remainder does not drop the only batch."

@@ -1,0 +1,83 @@
+"""The real resolver and client against a stand-in of the API. The CPU stands in for the chips."""
+
+import os
+
+import pytest
+import tensorflow as tf
+from oauth2client.client import AccessTokenCredentials, GoogleCredentials
+
+from support import toy
+from support.cloud_api import READY, CloudApi
+from tpu_trainer import ProgressHook, UsageError, cli
+from tpu_trainer.common.errors import DevicesLostError
+from tpu_trainer.devices import cloud, tpu
+
+
+@pytest.fixture
+def api(monkeypatch):
+    with CloudApi() as server:
+        settings = {"TPU_API_DISCOVERY_URL": f"{server.url}discovery", "no_proxy": "127.0.0.1"}
+        monkeypatch.setattr(os, "environ", {**os.environ, **settings})
+        token = AccessTokenCredentials("token", "tests")
+        monkeypatch.setattr(GoogleCredentials, "get_application_default", lambda: token)
+        monkeypatch.setattr(cloud, "POLL_SECS", 0.02)
+        monkeypatch.setattr(cloud, "EXIT_SECS", 600)
+        monkeypatch.setattr(tpu, "_connections", {})
+        monkeypatch.setattr(tpu, "_start", lambda *_: tf.distribute.OneDeviceStrategy("CPU:0"))
+        yield server
+        server.shutdown()
+
+
+def resolver():
+    return tpu.resolve("mine", "zone", "project")  # With both, it asks no metadata server.
+
+
+def test_it_waits_through_errors_and_slow_answers(api, monkeypatch, logged):
+    named = resolver()
+    monkeypatch.setattr(cloud, "ANSWER_SECS", 2)
+    api.answers = [503, 3.0, *[{"state": "CREATING"}] * 2, READY]
+    assert tpu.connect(named).in_cloud.name == "mine"
+    assert list(tpu._connections) == ["grpc://127.0.0.1:1"]
+    assert api.asked_for == {"/v1/projects/project/locations/zone/nodes/mine"}
+    for line, words in zip(logged, ["HTTP 503", "no answer in 2 s", "CREATING"], strict=True):
+        assert words in line
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "message"),
+    [
+        (404, UsageError, "Check its name, zone and project"),
+        (403, UsageError, "tpu.nodes.get permission"),
+        ({"state": "PREEMPTED"}, DevicesLostError, "is PREEMPTED"),
+        ({"state": "CREATING"}, DevicesLostError, r"not ready within 0\.2 s: it is CREATING"),
+        (500, DevicesLostError, "HTTP 500"),
+    ],
+)
+def test_a_named_tpu_never_falls_back(api, tmp_path, answer, error, message):
+    api.answers, os.environ["TPU_TRAINER_TPU_TIMEOUT"] = [answer], "0.2"
+    with pytest.raises(error, match=message):
+        toy.estimator(tmp_path, shards=1, config={"cluster": resolver()}).train(
+            toy.forever, steps=1
+        )
+
+
+@pytest.mark.parametrize(
+    "loss", [{"state": "PREEMPTED"}, {"state": "READY", "health": "UNHEALTHY_MAINTENANCE"}, 404]
+)
+def test_training_outlasts_the_apis_errors_and_ends_when_the_tpu_goes(api, tmp_path, logged, loss):
+    class Trouble(ProgressHook):
+        def after_create_session(self, session, coord):
+            api.answers = [500, READY, READY, loss]
+
+    estimator = toy.estimator(tmp_path, shards=1, config={"cluster": resolver()})
+    with pytest.raises(DevicesLostError, match="TPU mine"):
+        estimator.train(toy.forever, [Trouble()], steps=10**9)
+    assert any("HTTP 500). Carrying on" in line for line in logged)
+
+
+def test_the_command_exits_75(api, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("tpu_trainer.cli.startup.load_tensorflow", lambda device: None)
+    api.answers = [{"state": "PREEMPTED"}]
+    flags = ["--tpu=mine", "--tpu_zone=zone", "--gcp_project=project", f"--model_dir={tmp_path}"]
+    assert cli.main(["demo", *flags]) == 75
+    assert "TPU mine is PREEMPTED. Run the same command again" in capsys.readouterr().err

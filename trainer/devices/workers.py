@@ -1,0 +1,124 @@
+"""The processes that train together, and the ways in which they agree."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.background import Background
+from tpu_trainer.common.errors import DevicesLostError, TrainerError, UsageError
+from tpu_trainer.devices import collectives, joining
+from tpu_trainer.devices.collectives import Channel
+from tpu_trainer.machine import cluster
+
+T = TypeVar("T")
+
+_MESSAGE_BLOCK = 256  # The runtime remembers each size that it has carried.
+
+
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    """Every worker must make the same calls, in the same order. One alone sends nothing."""
+
+    count: int = 1
+    index: int = 0
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    # In a function that is being traced, or eagerly.
+
+    def add_up(self, tensors: Sequence[tf.Tensor], channel: Channel = Channel.SUMS) -> list[Any]:
+        if self.count == 1:
+            return list(tensors)
+        with tf.device(_own_cpu()):
+            return collectives.add_up(tensors, self.count, channel)
+
+    def concatenate(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Every worker's rows of each tensor, in the workers' order."""
+        if self.count == 1:
+            return list(tensors)
+        padded = [
+            tf.concat([t if n == self.index else tf.zeros_like(t) for n in range(self.count)], 0)
+            for t in tensors
+        ]
+        return self.add_up(padded, Channel.ROWS)
+
+    def all_agree(self, vote: tf.Tensor) -> tf.Tensor:
+        (against,) = self.add_up([tf.cast(~vote, tf.int32)], Channel.VOTES)
+        return tf.equal(against, 0)
+
+    # Between steps.
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs collective ops on a thread, so that this one still hears signals."""
+
+        def eagerly() -> T:
+            with tf_internals.eager(), tf.device(_own_cpu()):
+                return function()
+
+        thread = Background("workers")
+        try:
+            return thread.submit(eagerly).result()
+        except tf.errors.OpError as error:
+            raise lost(error) from None
+        finally:
+            thread.close()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's `value`, which JSON must be able to hold. It is also a barrier."""
+        if self.count == 1:
+            return [value]
+        text = json.dumps(value).encode()
+
+        def exchange(row: Any) -> Any:
+            table = np.zeros((self.count, len(row)), np.int32)
+            table[self.index] = row
+            return self.call(lambda: self.add_up([tf.constant(table)], Channel.MESSAGES)[0].numpy())
+
+        longest = int(exchange([len(text)]).max())
+        padded = text.ljust(longest + -longest % _MESSAGE_BLOCK)
+        return [json.loads(row.tobytes()) for row in exchange(np.frombuffer(padded, np.int32))]
+
+    def from_chief(self, function: Callable[[], T]) -> T:
+        """Only the chief calls it. All get its result, through JSON, or its error."""
+        if self.count == 1:
+            return function()
+        try:
+            said: dict[str, Any] = {"result": function() if self.is_chief else None}
+        except TrainerError as error:
+            said = {"error": str(error), "is_usage": isinstance(error, UsageError)}
+        said = self.gather(said)[0]
+        if "error" in said:
+            raise (UsageError if said["is_usage"] else TrainerError)(said["error"])
+        result: T = said["result"]
+        return result
+
+
+ALONE = Workers()
+_joined: Workers | None = None
+
+
+def joined() -> Workers:
+    """The workers of `TF_CONFIG`. The first call waits until they are all up."""
+    global _joined
+    if _joined is None and (tasks := cluster.current()).workers > 1:
+        joining.join(tasks)
+        _joined = Workers(tasks.workers, tasks.index)
+    return _joined or ALONE
+
+
+def lost(error: tf.errors.OpError) -> DevicesLostError:
+    return DevicesLostError(
+        f"Another worker has gone ({type(error).__name__}). Once all run again, training continues from the "
+        "last checkpoint."
+    )
+
+
+def _own_cpu() -> str:
+    return f"{tf_internals.own_task()}device:CPU:0"
