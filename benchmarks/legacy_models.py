@@ -1,7 +1,8 @@
 """Times four small legacy models. The same file runs under TensorFlow 2.15.1 and `tpu-trainer run`.
 
-    legacy_models.py mlp|cnn|resnet|transformer
+    echo | legacy_models.py mlp|cnn|resnet|transformer
 
+It measures once for each line of its input, so that `speed.py` can have programs take turns.
 Steps per second come from the difference between a long and a short `train` call, after one call to
 warm up. The short call's time is what each switch between training and evaluation costs.
 """
@@ -98,10 +99,10 @@ def transformer(x, length=64, width=128, heads=2):
 
 # Name: (network, image shape, timed steps)
 WORKLOADS = {
-    "mlp": (mlp, (28, 28, 1), 12000),
-    "cnn": (cnn, (32, 32, 3), 300),
-    "resnet": (resnet, (32, 32, 3), 100),
-    "transformer": (transformer, (32, 32, 3), 200),
+    "mlp": (mlp, (28, 28, 1), 4000),
+    "cnn": (cnn, (32, 32, 3), 80),
+    "resnet": (resnet, (32, 32, 3), 30),
+    "transformer": (transformer, (32, 32, 3), 60),
 }
 
 
@@ -141,18 +142,14 @@ def main(name):
             estimator.train(input_fn, steps=count)
             return time.perf_counter() - start
 
-        first, short, long = timed(steps // 4), timed(2), timed(steps + 2)
-        assert estimator.get_variable_value("global_step") == steps // 4 + steps + 4
-    print(
-        json.dumps(
-            {
-                "workload": name,
-                "steps_per_sec": round(steps / (long - short), 1),
-                "first_call_secs": round(first, 2),
-                "short_call_secs": round(short, 2),
-            }
-        )
-    )
+        first = timed(steps // 4)
+        print(json.dumps({"first_call_secs": first}), flush=True)
+        for _ in sys.stdin:
+            before = estimator.get_variable_value("global_step")
+            short, long = timed(2), timed(steps + 2)
+            assert estimator.get_variable_value("global_step") == before + steps + 4
+            figures = {"steps_per_sec": steps / (long - short), "short_call_secs": short}
+            print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ def test_the_demo_learns_quietly(tmp_path):
     assert scores["accuracy"] >= 0.8
     assert scores["examples"] == 1000
     ours = (
-        "Training small-cnn",
+        "Training",
         "Warning: No TPU",
         "Saved ",
         "step ",
@@ -159,3 +159,12 @@ def test_a_terminal_gets_a_progress_bar(recipe, tmp_path):
     os.close(ours)
     assert b"100%|" in shown
     assert all(word in shown for word in (b"step 5/5", b"examples/s", b"left"))
+
+
+def test_deterministic_runs_have_the_same_bits_on_any_number_of_cores(tmp_path):
+    def train(name, *prefix):
+        flags = ["demo", "--deterministic", "--config=cifar-cnn", "--train_steps=3", "--noreport"]
+        processes.run([*prefix, *TPU_TRAINER, *flags, f"--model_dir={tmp_path / name}"])
+        return (tmp_path / name / "model.ckpt-3.data-00000-of-00001").read_bytes()
+
+    assert train("one", "taskset", "-c", min(os.sched_getaffinity(0))) == train("all")

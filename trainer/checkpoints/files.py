@@ -79,15 +79,16 @@ def copy(prefix: str, folder: str) -> str:
 def damage_of(prefix: str) -> str | None:
     """Reads every tensor against its checksum. Returns what is wrong, if anything is."""
     try:
-        stats = [(path, tf.io.gfile.stat(path)) for path in parts_of(prefix)]
+        version = version_of(prefix)
     except tf.errors.NotFoundError:
         return "it is being deleted"
-    if not is_visible(prefix):
-        return "its .index file is missing"
-    return _damage_of(
-        prefix,
-        tuple((path, each.length, each.mtime_nsec, _change_time(path)) for path, each in stats),
-    )
+    return _damage_of(prefix, version) if is_visible(prefix) else "its .index file is missing"
+
+
+def version_of(prefix: str) -> tuple[object, ...]:
+    """Changes when any of its files does."""
+    stats = [(path, tf.io.gfile.stat(path)) for path in parts_of(prefix)]
+    return tuple((path, each.length, each.mtime_nsec, _change_time(path)) for path, each in stats)
 
 
 def _change_time(path: str) -> int:

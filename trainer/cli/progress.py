@@ -2,11 +2,14 @@
 
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from tpu_trainer import Progress, ProgressHook
+from tpu_trainer.common import stopwatch
+from tpu_trainer.common.log import logger
 
 _SECS_BETWEEN_LINES = 10
 _SMOOTHING = 0.3
@@ -19,6 +22,7 @@ class ProgressDisplay(ProgressHook):
         self._bar: tqdm[Any] | None = None
         self._last_line = -float("inf")
         self._steps_per_sec = 0.0
+        self.secs: dict[str, float] = {}  # Of all its calls of `train`, by purpose.
 
     def __enter__(self) -> Self:
         return self
@@ -26,6 +30,11 @@ class ProgressDisplay(ProgressHook):
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
+        if self.secs:
+            logger.info("%s", stopwatch.describe(self.secs))
+
+    def after_training(self, secs: Mapping[str, float]) -> None:
+        self.secs = {purpose: self.secs.get(purpose, 0) + each for purpose, each in secs.items()}
 
     def after_steps(self, progress: Progress) -> None:
         step, status = progress.global_step, self._status(progress)
@@ -45,8 +54,6 @@ class ProgressDisplay(ProgressHook):
             self._steps_per_sec += (rate - self._steps_per_sec) * (
                 _SMOOTHING if self._steps_per_sec else 1
             )
-        rate = (
-            self._steps_per_sec or rate
-        )  # At first there is only the one that includes compiling.
+        rate = self._steps_per_sec or rate  # At first there is only one, with compiling in it.
         left = tqdm.format_interval((self._train_steps - progress.global_step) / rate)
         return f"loss {progress.loss:.4f}, {rate * self._batch_size:,.0f} examples/s, {left} left"

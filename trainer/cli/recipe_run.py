@@ -40,6 +40,12 @@ class RecipeRun:
             checkpoints.check_model_dir(flags.model_dir)
             self._earlier = records.read_run(flags.model_dir) or {}
         settings.inherit(flags, self._earlier.get("flags", {}))
+        if (
+            trains
+            and self._earlier.get("flags", {}).get("deterministic")
+            and not flags.deterministic
+        ):
+            logger.warning("This run began with --deterministic. Pass it again for the same bits.")
         self.recipe = recipe = settings.choose_recipe(flags)
         self.plateau = settings.plateau(flags, recipe)
         self._backbone = self._earlier.get("backbone") or settings.describe_backbone(flags, recipe)

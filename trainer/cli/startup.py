@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import logging
 import os
-import platform
 import re
 import sys
 import tempfile
@@ -18,13 +17,15 @@ from tpu_trainer.cli.commands import COMMANDS, Command
 from tpu_trainer.common import step_range
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger, step_logger
-from tpu_trainer.machine import runtime
+from tpu_trainer.machine import kernels, runtime
 
 
 def pass_on(flags: FlagValues) -> None:
     """These reach any estimator, a program's own too, through the environment."""
     if flags.stall_timeout:
         os.environ["TPU_TRAINER_STALL_TIMEOUT"] = str(flags.stall_timeout)
+    if flags.deterministic:
+        os.environ[kernels.PIN_VARIABLE] = "1"
     if flags.profile_steps is not None:
         step_range.parse_step_range(flags.profile_steps)
         os.environ[step_range.PROFILE_VARIABLE] = flags.profile_steps
@@ -45,9 +46,6 @@ def load_tensorflow(device: str | None) -> None:
     wants_noise = "TF_CPP_MIN_LOG_LEVEL" in os.environ and os.environ["TF_CPP_MIN_LOG_LEVEL"] < "2"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"  # Whatever ~/.keras says, for other projects.
-    if platform.machine() == "x86_64":
-        # TensorFlow leaves oneDNN off on many AMD processors, where it speeds up convolutions too.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     runtime.prepare()
     with contextlib.nullcontext() if wants_noise else _held_back_stderr():
         import tensorflow as tf

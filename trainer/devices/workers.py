@@ -115,8 +115,8 @@ def joined() -> Workers:
 
 def lost(error: tf.errors.OpError) -> DevicesLostError:
     return DevicesLostError(
-        f"Another worker has gone ({type(error).__name__}). Once all run again, training continues from the "
-        "last checkpoint."
+        f"Another worker has gone ({type(error).__name__}). Once all run again, training "
+        "continues from the last checkpoint."
     )
 
 

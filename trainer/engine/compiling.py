@@ -18,6 +18,7 @@ class _Progress(NamedTuple):
     exhausted: tf.Tensor
     stopped: tf.Tensor
     secs: tf.Tensor
+    input_secs: tf.Tensor  # Of those, the ones spent waiting for batches.
     watched: list[tf.Tensor]
 
 
@@ -26,7 +27,8 @@ def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.Conc
 
     `limits` holds the most iterations to run, the global step at which to stop, `repeats`, and the
     milliseconds after which to start no further step.
-    `counts` holds the iterations run, the global step, `repeats`, and whether the input ended.
+    `counts` holds the iterations run, the global step, `repeats`, whether the input ended, and the
+    microseconds that it all took, and that waiting for input did.
     They are tensors so that a loop of any length runs the same code.
     """
 
@@ -40,11 +42,11 @@ def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.Conc
             return within_limits & (now.secs <= most_secs) & ~now.stopped
 
         def iterate(now: _Progress) -> list[_Progress]:
-            after = _pull_and_step(placement, plan, dict(values), now)
+            after = _pull_and_step(placement, plan, dict(values), now, started)
             with tf.control_dependencies([after.global_step]):
                 return [after._replace(secs=_now(placement) - started)]
 
-        no = tf.constant(False)
+        no, zero = tf.constant(False), tf.zeros([], tf.float64)
         blanks = [_blank(each) for each in plan.watched]
         start = _Progress(
             tf.constant(0, tf.int64),
@@ -52,7 +54,8 @@ def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.Conc
             repeats,
             no,
             no,
-            tf.zeros([], tf.float64),
+            zero,
+            zero,
             blanks,
         )
         scalar, unknown = tf.TensorShape([]), tf.TensorShape(None)
@@ -60,17 +63,20 @@ def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.Conc
             goes_on,
             iterate,
             [start],
-            shape_invariants=[_Progress(*[scalar] * 6, [unknown] * len(blanks))],  # type: ignore[call-arg]
+            shape_invariants=[_Progress(*[scalar] * 7, [unknown] * len(blanks))],  # type: ignore[call-arg]
             parallel_iterations=1,
         )
         counts = [end.iterations, end.global_step, end.repeats, tf.cast(end.exhausted, tf.int64)]
+        counts += [tf.cast(secs * 1e6, tf.int64) for secs in (end.secs, end.input_secs)]
         return tf.stack(counts), end.watched
 
     specs = [tf.TensorSpec([4], tf.int64), *(spec for _, spec in plan.externals)]
     return tf.function(loop, autograph=False).get_concrete_function(*specs)
 
 
-def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> Any:
+def _pull_and_step(
+    placement: Placement, plan: Plan, values: Values, now: _Progress, started: tf.Tensor
+) -> Any:
     """Steps only if every source has a batch.
 
     A plain `get_next` that fails would still let the ops that need no batch run, the global
@@ -96,6 +102,7 @@ def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progr
 
     with tf.device(placement.host), tf.control_dependencies([_note_waiting(plan, 0, *present)]):
         has_batches = tf.identity(present[0]) if len(present) == 1 else tf.reduce_all(present)
+        now = now._replace(input_secs=now.input_secs + (tf.timestamp() - started - now.secs))
         if workers.count > 1:  # One that has no batch, or has stopped, ends the loop for all.
             has_batches = workers.all_agree(has_batches)
 
@@ -138,6 +145,7 @@ def _step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> _
         repeats=(now.repeats + 1) * tf.cast(tf.equal(global_step, now.global_step), tf.int64),
         exhausted=now.exhausted,
         secs=now.secs,
+        input_secs=now.input_secs,
         stopped=now.stopped if plan.stop_if is None else tf.reshape(watched[plan.stop_if], []),
         watched=[watched[each.ref] for each in plan.watched],
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_trainer.common import tf_internals
+from tpu_trainer.common import stopwatch, tf_internals
 from tpu_trainer.common.background import Background
 from tpu_trainer.common.errors import DevicesLostError
 from tpu_trainer.engine.compiling import compile_loop
@@ -42,12 +42,17 @@ class Loop:
     """
 
     def __init__(
-        self, session: Session, step: Step, wait: Callable[[Future[Any]], Any] = Future.result
+        self,
+        session: Session,
+        step: Step,
+        wait: Callable[[Future[Any]], Any] = Future.result,
+        watch: stopwatch.Stopwatch | None = None,
     ) -> None:
         """Steps run on a thread of their own. `wait` returns their result, or raises."""
         self._session = session
         self._step = step
         self._wait = wait
+        self._watch = watch or stopwatch.Stopwatch()
         self._thread = Background("loop")
         self._last_call: tuple[Plan, Future[Any]] | None = None
         self.batches_taken: collections.Counter[Ref] = collections.Counter()  # By iterator.
@@ -137,7 +142,7 @@ class Loop:
         key = tuple(map(Ref.of, watch)), tuple(extra_ops), fed
         if key not in self._variants:
             state = self._session.state
-            with tf_internals.eager():
+            with tf_internals.eager(), self._watch.timing(stopwatch.COMPILING):
                 plan = make_plan(state, self._step, self._parts, watch, extra_ops, fed)
                 function = state.workspace.reuse(plan, lambda: self._build(plan))
             self._variants[key] = plan, function
@@ -156,13 +161,15 @@ class Loop:
     ) -> tuple[int, int, bool]:
         """Returns the steps made, the global step, and whether the input ended."""
         state = self._session.state
+        state.holds = None
         externals = [feeds[r] if r in feeds else state.resource(r) for r, _ in plan.externals]
 
         def call() -> Any:
             with tf_internals.eager(), tf.device(state.placement.host):
                 return function(tf.constant(limits, tf.int64), *externals)
 
-        step_before = int(plan.global_step.primary.numpy())
+        step_before, started = int(plan.global_step.primary.numpy()), time.perf_counter()
+        is_first = self._last_call is None or self._last_call[0] is not plan
         self._last_call = plan, self._thread.submit(call)
         try:
             counts, watched = self._wait(self._last_call[1])
@@ -177,7 +184,11 @@ class Loop:
                 return 0, global_step, True
             self._count_batches(plan, global_step - step_before)
             raise
-        made, global_step, self.repeats, ended = counts.numpy().tolist()
+        made, global_step, self.repeats, ended, busy, waiting = counts.numpy().tolist()
+        self._watch.secs[stopwatch.COMPUTE] += (busy - waiting) / 1e6
+        self._watch.secs[stopwatch.INPUT] += waiting / 1e6
+        if is_first:  # The runtime optimises a function before it first runs it.
+            self._watch.secs[stopwatch.COMPILING] += time.perf_counter() - started - busy / 1e6
         self._count_batches(plan, made)
         if made:
             self._last_values = feeds | {

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.engine import tuning
-from tpu_trainer.engine.passes import hoisting, ordering, placing, randomness, staging
+from tpu_trainer.engine.passes import fusing, hoisting, ordering, placing, randomness, staging
 from tpu_trainer.engine.program import reading
 from tpu_trainer.engine.program.lifting import Lifted
 from tpu_trainer.engine.program.model import Program, Ref, VariableSpec
@@ -139,7 +139,8 @@ def make_plan(
         _order(state, after)
     given = {*fed, *(ref for ref, _ in scattered)}
     model = reading.read_graph([*parts.sent, *from_replica], replica_ops, given)
-    stages = _stages(state, model)
+    chosen = tuning.choose(state.placement, parts.replica_ops, step.is_training)
+    stages = _stages(state, model, chosen)
     if after is not None:
         _check_host_writes(state, model, after)
 
@@ -175,7 +176,7 @@ def make_plan(
             if randomness.is_seeded(node) or node.op.startswith(other_input)
         ),
         may_run_out=any(node.op.startswith(_MAY_RUN_OUT) for node in (before or model).walk()),
-        tuning=tuning.choose(state.placement, parts.replica_ops),
+        tuning=chosen,
     )
 
 
@@ -247,9 +248,10 @@ def _prepare(state: State, model: Program) -> None:
         placing.prepare_for_tpu(model, state.trace.outside_compilation_ops())
 
 
-def _stages(state: State, model: Program) -> tuple[LiftedStage, ...]:
+def _stages(state: State, model: Program, chosen: tuning.Tuning) -> tuple[LiftedStage, ...]:
     placement = state.placement
     _prepare(state, model)
+    fusing.mark(model, chosen.fused)
     if placement.is_tpu:
         return (LiftedStage(state.lift(model), ()),)
     if placement.replicas == 1:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import tensorflow as tf
 
@@ -31,6 +31,8 @@ class State:
         self.lock = threading.RLock()  # Queue runners use the session from threads of their own.
         self.streams: list[VariableSpec] = []
         self.saved_streams: Mapping[str, tf.Tensor] = {}  # Where an interrupted run left them.
+        # What the variables are known to equal. Any write ends that.
+        self.holds: Hashable = workspace.holds
         self._id = uuid.uuid4().hex
         self._resources: dict[tuple[str, str], tf.Tensor] = {}
         self._cleanup = contextlib.ExitStack()
@@ -40,6 +42,7 @@ class State:
         self._cleanup.close()
         self._resources.clear()
         self._functions.clear()
+        self.workspace.holds = self.holds
         self.workspace.end_session()
 
     def lift(self, program: Program) -> lifting.Lifted:
@@ -67,6 +70,7 @@ class State:
     def note_written(self, specs: Iterable[VariableSpec]) -> None:
         """Spreads a write made to replica 0's copies."""
         for spec in specs:
+            self.holds = None
             self.variable(spec).broadcast()
             self.initialized.add(spec.name)
 

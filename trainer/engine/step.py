@@ -27,6 +27,7 @@ class Step:
     stop_if: tf.Tensor | None = None
     # Tensors of the model, and the host's tensor that a hook should get when it fetches one.
     aliases: list[tuple[tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=list)
+    is_training: bool = False  # Such a step runs often enough to be worth compiling further.
 
     @property
     def is_whole(self) -> bool:

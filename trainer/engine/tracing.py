@@ -1,6 +1,7 @@
 """The graph in which a program's functions are called, and what we note while they run."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from tpu_trainer.common import tf_internals
 from tpu_trainer.engine.passes.ordering import writes_input
 from tpu_trainer.engine.passes.staging import SUM, has_sums
 from tpu_trainer.engine.program.model import CONTROL_FLOW, Program, Ref
-from tpu_trainer.engine.program.reading import needed_ops, read_op, variable_spec
+from tpu_trainer.engine.program.reading import needed_ops, read_op, variable_name
 
 _KERAS_FOLDER = os.path.dirname(keras.__file__) + os.sep
 _TF_KERAS_FOLDER = f"{os.sep}tf_keras{os.sep}"
@@ -75,7 +76,7 @@ class Trace:
         """
         ops = self.graph.get_operations()
         fresh, self._ops_examined = ops[self._ops_examined :], len(ops)
-        updates = []
+        updates: list[tf.Operation] = []
         for op in fresh:
             written = written_variables([op])
             if not written or op in self._initializers:
@@ -131,7 +132,7 @@ class Trace:
                 variable = create(**{**kwargs, "name": wrapper.path})
         if not tf.is_symbolic_tensor(variable.handle) or variable.graph is not self.graph:
             return variable
-        name = variable_spec(variable.handle.op).name
+        name = variable_name(variable.handle.op)
         self._initializers.add(variable.initializer)
         if is_reference:
             self.reference_reads.add(Ref.of(self.graph.as_graph_element(variable)))
@@ -163,8 +164,9 @@ class Trace:
 
 def written_variables(ops: Iterable[tf.Operation]) -> set[str]:
     return {
-        variable_spec(tensor.op).name
+        variable_name(tensor.op)
         for op in ops
+        if op.type not in ("ReadVariableOp", "VarIsInitializedOp") and _is_stateful(op.type)
         for index, tensor in enumerate(op.inputs)
         if tensor.op.type == "VarHandleOp" and writes_input(op.type, op.node_def.attr, index)
     }
@@ -172,6 +174,12 @@ def written_variables(ops: Iterable[tf.Operation]) -> set[str]:
 
 def sums_across_replicas(ops: Sequence[tf.Operation]) -> bool:
     return has_sums(Program({}, [read_op(op) for op in needed_ops(ops) if _may_sum(op)], [], []))
+
+
+@functools.cache
+def _is_stateful(op_type: str) -> bool:
+    definition = tf_internals.op_def(op_type)  # A `Defun` has none.
+    return definition is None or bool(definition.is_stateful) or op_type in CONTROL_FLOW
 
 
 def _may_sum(op: tf.Operation) -> bool:

@@ -12,12 +12,13 @@ T = TypeVar("T")
 
 
 class Workspace:
-    """Serves one session at a time. It keeps storage and code, never values that anyone trusts:
-    each session initialises or restores every variable that it reads.
+    """Serves one session at a time. It keeps storage and code. Each session initialises or restores
+    every variable that it reads, unless `holds` says that they already have those values.
     """
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
+        self.holds: Hashable = None  # Says which checkpoint the last session's variables equal.
         self._in_use: dict[Hashable, Any] = {}
         self._left_over: dict[Hashable, Any] = {}
 

@@ -7,7 +7,7 @@ import shlex
 import sys
 
 from tpu_trainer.common.errors import UsageError
-from tpu_trainer.machine import chips
+from tpu_trainer.machine import chips, kernels
 
 # The one name that TPUClusterResolver resolves without the network.
 LOCAL = "local"
@@ -52,6 +52,7 @@ def prepare() -> None:
 
 def set_variables() -> None:
     """Call just before TensorFlow loads. The user's own variables win."""
+    kernels.set_variables()
     if not version_of("tensorflow-tpu"):
         return
     if _has_fatal_libtpu():

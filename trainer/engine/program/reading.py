@@ -38,8 +38,11 @@ def is_resource_source(op: tf.Operation) -> bool:
 def variable_spec(handle_op: tf.Operation) -> VariableSpec:
     shape = tf.TensorShape(handle_op.get_attr("shape"))
     dims = None if shape.rank is None else tuple(shape.as_list())
-    name = handle_op.get_attr("shared_name").decode() or handle_op.name
-    return VariableSpec(name, handle_op.get_attr("dtype"), dims)
+    return VariableSpec(variable_name(handle_op), handle_op.get_attr("dtype"), dims)
+
+
+def variable_name(handle_op: tf.Operation) -> str:
+    return str(handle_op.get_attr("shared_name").decode() or handle_op.name)
 
 
 def needed_ops(
@@ -103,7 +106,8 @@ def read_op(op: tf.Operation, present: Collection[str] = ()) -> Node:
         )
     node = _read_node_def(op.graph, op.node_def)
     node.inputs = [Ref.of(tensor) for tensor in op.inputs]
-    node.after = [before.name for before in op.control_inputs if before.name in present]
+    # TensorFlow keeps these in a set, whose order would make equal programs look different.
+    node.after = sorted(before.name for before in op.control_inputs if before.name in present)
     node.outputs = outputs
     return node
 
@@ -126,7 +130,7 @@ def read_function(graph: tf.Graph, name: str) -> Program:
     names = {node.name for node in nodes}
     for node, node_def in zip(nodes, definition.node_def, strict=True):
         node.inputs = [refs[text] for text in node_def.input if not text.startswith("^")]
-        node.after = [text[1:] for text in node_def.input if text[0] == "^" and text[1:] in names]
+        node.after = sorted({text[1:] for text in node_def.input if text[0] == "^"} & names)
     results = [refs[definition.ret[output.name]] for output in definition.signature.output_arg]
     header = tf_internals.FunctionDef(attr=definition.attr, arg_attr=definition.arg_attr)
     for key in _BUILD_TIME_ATTRS:

@@ -20,7 +20,7 @@ def complete_training_step(graph: ModelGraph) -> bool:
         advances = True
 
     loss = graph.mean_loss()
-    step.reports = [loss]
+    step.reports, step.is_training = [loss], True
     step.stop_if = tf.math.is_nan(tf.cast(loss, tf.float32))
 
     if graph.layout.replicas > 1:

@@ -11,10 +11,13 @@ import tensorflow as tf
 from tpu_trainer.checkpoints import CheckpointDirectory, resuming
 from tpu_trainer.common.background import Background
 from tpu_trainer.common.log import logger
+from tpu_trainer.common.stopwatch import CHECKPOINTS
 from tpu_trainer.estimator.run_config import BaseRunConfig
 from tpu_trainer.estimator.running.runner import Runner
 
 Listener: TypeAlias = tf.compat.v1.train.CheckpointSaverListener
+
+_THE_LAST_SNAPSHOT = "the last snapshot"
 
 
 class Checkpointer:
@@ -75,6 +78,8 @@ class Checkpointer:
     def finish(self, step: int) -> None:
         self.save_if_new(step)
         self.wait()
+        if self._runner.session.state.holds == _THE_LAST_SNAPSHOT:
+            self._runner.saver.note_saved(os.path.join(self._model_dir, f"model.ckpt-{step}"))
         for listener in self._listeners:
             listener.end(self._runner.session, step)
 
@@ -82,9 +87,10 @@ class Checkpointer:
         """Returns once the last checkpoint is on disk, or raises what kept it from there."""
         writing, self._writing = self._writing, None
         if writing is not None:
-            self._runner.patience.wait(
-                writing, lambda: f"a checkpoint to be written to {self._model_dir}"
-            )
+            with self._runner.watch.timing(CHECKPOINTS):
+                self._runner.patience.wait(
+                    writing, lambda: f"a checkpoint to be written to {self._model_dir}"
+                )
 
     def close(self) -> None:
         try:
@@ -101,7 +107,8 @@ class Checkpointer:
         for listener in self._listeners:
             listener.before_save(session, step)
         if write:
-            self._write(step, self._prepare(step))
+            with self._runner.watch.timing(CHECKPOINTS):
+                self._write(step, self._prepare(step))
         self._last_step, self._last_time = step, time.monotonic()
         if self._listeners or self._runner.hooks.may_read_checkpoints:
             self.wait()
@@ -117,6 +124,7 @@ class Checkpointer:
             return
         # The next step copies a variable before it writes one that a snapshot still holds.
         snapshot = saver.snapshot()
+        self._runner.session.state.holds = _THE_LAST_SNAPSHOT
         self._writing = self._writer.submit(
             lambda: logger.info("Saved %s", self._directory.save(snapshot, step, position))
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
@@ -55,10 +56,9 @@ class HealthCheck:
         values = self._session.compute(
             [self._session.graph.as_graph_element(each) for each in variables]
         )
-        with tf_internals.eager():
-            return [
-                variable.op.name
-                for variable, value in zip(variables, values, strict=True)
-                if not tf.reduce_all(tf.math.is_finite(value))
-                and (variable.name in self._trainable or tf.reduce_any(tf.math.is_nan(value)))
-            ]
+        return [
+            variable.op.name
+            for variable, value in zip(variables, map(np.asarray, values), strict=True)
+            if not np.isfinite(value).all()
+            and (variable.name in self._trainable or np.isnan(value).any())
+        ]

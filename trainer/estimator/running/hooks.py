@@ -1,7 +1,7 @@
 """Calls `SessionRunHook`s as a `MonitoredSession` would."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,6 +29,9 @@ class ProgressHook(Hook):
     def after_steps(self, progress: Progress) -> None:
         """Called after each stretch of steps."""
 
+    def after_training(self, secs: Mapping[str, float]) -> None:
+        """Gets the call's seconds of `compute`, `input`, `compiling`, `checkpoints` and `other`."""
+
 
 @dataclasses.dataclass
 class Request:
@@ -45,6 +48,7 @@ class Hooks:
 
     def __init__(self, hooks: Sequence[Hook]) -> None:
         self._hooks = list(hooks)
+        self.progress = [hook for hook in hooks if isinstance(hook, ProgressHook)]
         # The others take no part in runs, and so need not cut the loop short.
         self._watchers = [hook for hook in hooks if _watches_runs(hook)]
 
@@ -89,11 +93,6 @@ class Hooks:
                 results.get(number), request.options, v1.RunMetadata()
             )
             hook.after_run(request.context, values)
-
-    def report_progress(self, progress: Progress) -> None:
-        for hook in self._hooks:
-            if isinstance(hook, ProgressHook):
-                hook.after_steps(progress)
 
     def end(self, session: Session) -> None:
         for hook in self._hooks:

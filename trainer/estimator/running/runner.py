@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
-from tpu_trainer.common import signals
+from tpu_trainer.common import signals, stopwatch
 from tpu_trainer.common.errors import DevicesLostError
 from tpu_trainer.devices import Placement, workers
 from tpu_trainer.engine import Fetches, Loop, LoopResult, Session, Workspace, failures
@@ -39,7 +39,13 @@ class Round:
 
 
 class Runner:
-    def __init__(self, graph: ModelGraph, hooks: Sequence[Hook], checkpoint: str | None) -> None:
+    def __init__(
+        self,
+        graph: ModelGraph,
+        hooks: Sequence[Hook],
+        checkpoint: str | None,
+        watch: stopwatch.Stopwatch | None = None,
+    ) -> None:
         """Call within `trace.building()`. It finishes the graph."""
         self._graph = graph
         self._startup = Startup(
@@ -52,6 +58,7 @@ class Runner:
         self._coordinator = tf.train.Coordinator()
         self._stop_requested = False
         self._has_stepped = False
+        self.watch = watch or stopwatch.Stopwatch()
         self.input_ended = False
 
     @contextlib.contextmanager
@@ -60,13 +67,14 @@ class Runner:
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(_minding(self._graph.layout.placement))
             self.session = cleanup.enter_context(Session(self._graph.trace, workspace))
-            self.loop = Loop(self.session, self._graph.step, self._wait_for_steps)
+            self.loop = Loop(self.session, self._graph.step, self._wait_for_steps, self.watch)
             cleanup.callback(self.loop.close)
             # Joining raises whatever a queue runner's thread raised.
             cleanup.callback(self._coordinator.join, ignore_live_threads=True)
             cleanup.callback(self._coordinator.request_stop)
             with self._as_default():
-                self.saver = self._startup.run(self.session)
+                with self.watch.timing(stopwatch.CHECKPOINTS):
+                    self.saver = self._startup.run(self.session)
                 self.session.run(self._graph.feed.initializers)
                 for each in v1.get_collection(v1.GraphKeys.QUEUE_RUNNERS):
                     each.create_threads(self.session, self._coordinator, daemon=True, start=True)

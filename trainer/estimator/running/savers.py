@@ -1,12 +1,17 @@
 """Saves and restores whatever a graph's `Saver` covers."""
 
 import functools
+from collections.abc import Hashable
 
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
 from tpu_trainer import checkpoints
+from tpu_trainer.checkpoints import files
+from tpu_trainer.common import tf_internals
 from tpu_trainer.engine import Session, needed_ops
+from tpu_trainer.engine.program.model import VariableSpec
+from tpu_trainer.engine.program.reading import variable_spec
 
 
 class GraphSaver:
@@ -35,13 +40,39 @@ class GraphSaver:
         values = self._session.compute(self._tensors)
         return checkpoints.Snapshot(self._names, self._slices, values, self._meta_graph)
 
+    def note_saved(self, checkpoint: str) -> None:
+        """The variables are as they were at the snapshot, so the next call need not read it."""
+        self._session.state.holds = self._variables and self._stamp(checkpoint)
+
     def restore(self, checkpoint: str) -> None:
+        state = self._session.state
+        if state.holds and self._variables and state.holds == self._stamp(checkpoint):
+            with tf_internals.eager():
+                state.note_written(self._variables)
+            return
         entries = zip(self._names, self._slices, self._tensors, strict=True)
         shapes = {name.decode(): tensor.shape for name, part, tensor in entries if not part}
         if tf.io.gfile.exists(checkpoint + ".index"):
             checkpoints.check_shapes(checkpoint, shapes)
         with self._session.graph.as_default():
             self.saver.restore(self._session, checkpoint)
+
+    def _stamp(self, checkpoint: str) -> Hashable:
+        on_host = frozenset(self._session.state.trace.host_variables)
+        return files.version_of(checkpoint), (*self._names, *self._slices), self._variables, on_host
+
+    @functools.cached_property
+    def _variables(self) -> tuple[VariableSpec, ...]:
+        """The one behind each tensor. It is empty if the saver does more than copy variables."""
+        specs = []
+        for tensor in self._tensors if type(self.saver) is v1.train.Saver else ():
+            op = tensor.op
+            while op.type in ("Identity", "ReadVariableOp"):
+                op = op.inputs[0].op
+            if op.type != "VarHandleOp":
+                return ()
+            specs.append(variable_spec(op))
+        return tuple(specs)
 
     @functools.cached_property
     def _meta_graph(self) -> bytes:

@@ -51,6 +51,10 @@ class Startup:
         if self._mode == ModeKeys.EVAL:
             self._local_init_ops.append(v1.tables_initializer())
         self._writer_init_ops = tf_internals.summary_writer_initializers()
+        # The session knows what is initialised. The default check has several ops a variable.
+        for key in (v1.GraphKeys.READY_OP, v1.GraphKeys.READY_FOR_LOCAL_INIT_OP):
+            if not v1.get_collection(key):
+                v1.add_to_collection(key, tf.constant([], tf.string, name=key))
         self._scaffold.finalize()
 
     def run(self, session: Session) -> GraphSaver:

@@ -52,14 +52,18 @@ def check_same_step(graph: ModelGraph) -> None:
     if workers.count == 1:
         return
     sent = [tensor for _, tensor in graph.step.host_inputs]
-    sums = [op.outputs[0] for op in needed_ops(graph.step.replica_ops) if "ReplicaSum" in op.type]
+    ops = needed_ops(graph.step.replica_ops)
+    sums = [op.outputs[0] for op in ops if "ReplicaSum" in op.type]
+    # Sums are paired by their order, which a program's `set` of variables would scramble.
+    updated = [name for op in ops for name in sorted(written_variables([op]))]
     shapes = [(str(each.shape), each.dtype.name) for each in [*sent, *sums, *_weights(graph)]]
-    digest = hashlib.sha256(repr([graph.layout.replicas, shapes]).encode()).hexdigest()
+    digest = hashlib.sha256(repr([graph.layout.replicas, shapes, updated]).encode()).hexdigest()
     digests = workers.gather(digest)
     if others := [index for index, each in enumerate(digests) if each != digests[0]]:
         raise UsageError(
             f"Every worker must build the same model, for as many devices; worker {others[0]} "
-            "differs from the chief. Give them the same program, flags and hardware."
+            "differs from the chief. Give them the same program, flags and hardware, and "
+            "keep variables in lists, not sets."
         )
 
 

@@ -11,9 +11,9 @@ import tensorflow.compat.v1 as v1
 
 from tpu_trainer import checkpoints
 from tpu_trainer.checkpoints import finishing, resuming
-from tpu_trainer.common import signals, tf_internals
+from tpu_trainer.common import signals, stopwatch, tf_internals
 from tpu_trainer.common.errors import UsageError
-from tpu_trainer.common.log import logger
+from tpu_trainer.common.log import logger, step_logger
 from tpu_trainer.engine import LoopResult, Positions, Trace, Workspace
 from tpu_trainer.estimator.graph.building import ModelGraph
 from tpu_trainer.estimator.graph.calling import Model
@@ -63,8 +63,8 @@ class Training:
         self._has_ended = False
         self._workers = layout.placement.workers
         self._profiler = Profiler(self._model_dir, is_wanted=self._workers.is_chief)
-        trace = Trace(config.tf_random_seed)
-        with trace.building():
+        trace, watch = Trace(config.tf_random_seed), stopwatch.Stopwatch()
+        with watch.timing(stopwatch.COMPILING), trace.building():
             self._graph = graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.TRAIN)
             self._advances_step = complete_training_step(graph)
             teamwork.check_same_step(graph)
@@ -75,7 +75,7 @@ class Training:
                 hooks = [hook for hook in hooks if not isinstance(hook, _HOOKS_THAT_WRITE)]
             self._saver_hooks = [h for h in hooks if isinstance(h, v1.train.CheckpointSaverHook)]
             self._saves = self._workers.is_chief and self._settle_who_saves()
-            self._runner = Runner(graph, hooks, checkpoint)
+            self._runner = Runner(graph, hooks, checkpoint, watch)
 
     def run(
         self, workspace: Workspace, events: EventWriter, steps: int | None, max_steps: int | None
@@ -100,9 +100,14 @@ class Training:
                     loss = self._train(step, reporter)
                 step, self._has_ended = self._step(), True
                 self._report_ending(step, loss)
-                self._health.check_weights(step)
                 if self._checkpointer:
                     self._checkpointer.finish(step)
+                else:
+                    self._health.check_weights(step)
+        split = runner.watch.split()
+        step_logger.info("%s", stopwatch.describe(split))
+        for hook in runner.hooks.progress:
+            hook.after_training(split)
         if not self._workers.is_chief:
             return
         resuming.write(self._model_dir, step, None)
@@ -132,7 +137,8 @@ class Training:
         with contextlib.ExitStack() as cleanup:
             if self._saves:
                 if self._config.checkpoint_save_graph_def:
-                    events.write_graph(self._graph.trace.graph)
+                    with self._runner.watch.timing(stopwatch.CHECKPOINTS):
+                        events.write_graph(self._graph.trace.graph)
                 self._checkpointer = Checkpointer(
                     self._config, self._runner, self._listeners, self._prepare_to_save
                 )
@@ -238,7 +244,8 @@ class Training:
         if math.isnan(loss):
             raise self._health.loss_error(result.global_step)
         progress = Progress(result.global_step, loss, result.iterations, secs, result.compiled)
-        self._runner.hooks.report_progress(progress)
+        for hook in self._runner.hooks.progress:
+            hook.after_steps(progress)
         is_stuck = self._runner.loop.repeats > _MOST_RUNS_AT_ONE_STEP
         return is_stuck or bool(self._checkpointer and self._checkpointer.needs_attention())
 

@@ -1,0 +1,36 @@
+"""Marks the ops that XLA should fuse. TensorFlow clusters them, and leaves out what it cannot.
+
+Run one by one, each cheap op is a pass over memory. Products and convolutions stay out, because
+on a CPU XLA's are slower than oneDNN's.
+"""
+
+from collections.abc import Collection
+
+import tensorflow as tf
+
+from tpu_trainer.engine.program.model import AttrValue, Program
+
+FUSIBLE = frozenset({
+    "Abs", "Add", "AddN", "AddV2", "BiasAdd", "BiasAddGrad", "BroadcastTo", "Cast", "Div",
+    "DivNoNan", "Elu", "EluGrad", "Equal", "Erf", "Exp", "ExpandDims", "Fill", "Floor", "Greater",
+    "GreaterEqual", "Identity", "LeakyRelu", "LeakyReluGrad", "Less", "LessEqual", "Log", "Log1p",
+    "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Mean", "Minimum", "Mul", "Neg",
+    "NotEqual", "OnesLike", "Pow", "RealDiv", "Reciprocal", "Relu", "Relu6", "Relu6Grad",
+    "ReluGrad", "Reshape", "Rsqrt", "RsqrtGrad", "Select", "SelectV2", "Sigmoid", "SigmoidGrad",
+    "Softmax", "Softplus", "Sqrt", "SqrtGrad", "Square", "SquaredDifference", "Squeeze",
+    "StopGradient", "Sub", "Sum", "Tanh", "TanhGrad", "Tile", "Transpose", "ZerosLike",
+})  # fmt: skip
+
+
+def is_fusible(op: tf.Operation) -> bool:
+    """A shape that varied would be compiled again for each value."""
+    return op.type in FUSIBLE and all(
+        each.shape.is_fully_defined() and (each.dtype.is_numeric or each.dtype.is_bool)
+        for each in (*op.inputs, *op.outputs)
+    )
+
+
+def mark(program: Program, names: Collection[str]) -> None:
+    for node in program.nodes if names else ():
+        if node.name in names or (node.op == "Const" and node.outputs != [tf.string]):
+            node.attrs = {**node.attrs, "_XlaCompile": AttrValue(b=True)}
