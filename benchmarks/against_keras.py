@@ -4,11 +4,13 @@
     python benchmarks/against_keras.py cifar-cnn FOLDER --epochs=5
 
 Both times are of a whole process, decoding included. Keras gets oneDNN and images in memory, as we
-do, and evaluates only once, at the end.
+do, and evaluates only once, at the end. For `cifar-cnn`, whose accuracy depends much on its seed,
+Keras also gets our initial weights and our order of images. Dropout still differs.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -44,10 +46,22 @@ def cifar_model(classes):
 MODELS = {"resnet50-transfer": transfer_model, "cifar-cnn": cifar_model}
 
 
+def start_as_we_do(model, folder, seed):
+    import tensorflow as tf
+
+    model.build((None, 32, 32, 3))
+    flags = ["--config=cifar-cnn", f"--data_dir={folder}", f"--seed={seed}", "--train_steps=1"]
+    with tempfile.TemporaryDirectory() as model_dir:
+        command = [sys.executable, "-m", "tpu_trainer", "train", *flags, f"--model_dir={model_dir}"]
+        subprocess.run(command, check=True, capture_output=True)
+        for weight in model.weights:
+            weight.assign(tf.train.load_variable(f"{model_dir}/model.ckpt-0", weight.path))
+
+
 def fit(recipe, folder, epochs, seed):
     import keras
 
-    from tpu_trainer.input import tables
+    from tpu_trainer.input import batches, tables
     from tpu_trainer.input.sources import open_source
     from tpu_trainer.input.splitting import Splits
 
@@ -57,7 +71,13 @@ def fit(recipe, folder, epochs, seed):
     train, test = (tables.load(each, frame) for each in (splits.training, splits.evaluation))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, metrics=["accuracy"])
-    model.fit(train.values, train.labels, batch, epochs, verbose=0)
+    if recipe == "cifar-cnn":
+        start_as_we_do(model, folder, seed)
+        steps = math.ceil(epochs * len(train.labels) / batch)
+        rows, *_ = batches.Epochs(len(train.labels), 0, seed).batch(0, steps * batch)
+        model.fit(train.values[rows], train.labels[rows], batch, shuffle=False, verbose=0)
+    else:
+        model.fit(train.values, train.labels, batch, epochs, verbose=0)
     print(json.dumps(model.evaluate(test.values, test.labels, batch, 0, return_dict=True)))
 
 

@@ -60,7 +60,8 @@ def test_a_fused_step_matches_a_session_around_what_xla_cannot_compile(tmp_path,
         rounded = tf.strings.to_number(tf.as_string(features * 2, precision=2))
         return toy.mlp(tf.tanh(rounded + 1) * tf.reduce_mean(tf.unique(rounded[0]).y), mode)
 
-    monkeypatch.setattr(tuning, "LEAST_FUSED_ELEMENTS", 1)
+    monkeypatch.setattr(tuning, "LEAST_FUSED_FLOPS", 1)
+    monkeypatch.setattr(tuning, "LEAST_ELEMENTS_PER_OP", 1)
     trained = toy.estimator(tmp_path, toy.classifier(net)).train(toy.forever, steps=6)
     assert "Tanh" in plans_of(trained)[0].tuning.fused
     toy.assert_same_weights(trained, toy.train_in_a_session(toy.classifier(net), 6))

@@ -52,17 +52,16 @@ def test_the_recipe_trains_as_the_ordinary_network_does(tmp_path, monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, "tiny", Architecture((32, 32, 32), 1))
     params = {"config": "tiny", "classes": 3, "learning_rate": 0.01, "train_steps": 2}
 
-    def train(folder):
+    def train(folder, **more):
         config = RunConfig(TPUConfig(num_shards=2), model_dir=folder, tf_random_seed=0)
-        estimator = TPUEstimator(recipe.model_fn, config=config, params=params, train_batch_size=6)
+        estimator = TPUEstimator(recipe.model_fn, config=config, params=params | more, train_batch_size=6)
         batch = {"image": IMAGES}, LABELS
         return toy.saved(
             estimator.train(lambda params: tf.data.Dataset.from_tensors(batch).repeat(2))
         )
 
     reversible = train(tmp_path / "reversible")
-    monkeypatch.setattr(recipe, "RevNet", lambda *a: network.RevNet(*a, reversible=False))
-    toy.assert_same_weights(reversible, train(tmp_path / "ordinary"), tolerance=1e-4)
+    toy.assert_same_weights(reversible, train(tmp_path / "ordinary", reversible=False), tolerance=1e-4)
     means = [value for name, value in reversible.items() if name.endswith("moving_mean")]
     assert len(means) == 12
     assert all(mean.any() for mean in means)

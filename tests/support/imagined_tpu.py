@@ -14,6 +14,7 @@ class ImaginedTpu(tf.distribute.cluster_resolver.TPUClusterResolver):
     tpu_hardware_feature = None
 
     def __init__(self):  # The parent's constructor may call Google Cloud.
+        tf.config.set_soft_device_placement(True)  # It is off if a Session ran first.
         self.task_type, self.task_id, self._tpu, self._coordinator_name = "worker", 0, "local", None
 
     def master(self, *args, **kwargs):

@@ -18,7 +18,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python import tf2
 from tensorflow.python.client.session import SessionInterface
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_def_registry, tensor_conversion_registry
+from tensorflow.python.framework import config, op_def_registry, tensor_conversion_registry
 from tensorflow.python.framework.indexed_slices import IndexedSlicesValue
 from tensorflow.python.framework.stack import default_session
 from tensorflow.python.lib.io import _pywrap_record_io
@@ -137,10 +137,15 @@ def remove_function(name: str) -> None:
 
 def call_function(name: str, inputs: Sequence[tf.Tensor], output_count: int) -> list[tf.Tensor]:
     """Calls a function eagerly, without Grappler, which costs more than one call can win back."""
-    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    attrs = ("executor_type", "", "config_proto", config.SerializeToString())
+    options = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    options.graph_options.rewrite_options.disable_meta_optimizer = True
+    attrs = ("executor_type", "", "config_proto", options.SerializeToString())
     return list(execute.execute(name, output_count, list(inputs), attrs, context.context()))
+
+
+def is_deterministic() -> bool:
+    """Whether the program has called `enable_op_determinism`, or set its variable."""
+    return bool(config.is_op_determinism_enabled())
 
 
 def read_records(path: str, compression: str = "") -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """Builds the one `tf.function` that runs many steps of a plan."""
 
+import time
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -34,7 +35,7 @@ def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.Conc
 
     def loop(limits: tf.Tensor, *externals: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         most, last_step, repeats, milliseconds = tf.unstack(limits)
-        most_secs, started = tf.cast(milliseconds, tf.float64) / 1000, _now(placement)
+        most_secs, started = tf.cast(milliseconds, tf.float64) / 1000, _now(placement, plan)
         values = dict(zip((ref for ref, _ in plan.externals), externals, strict=True))
 
         def goes_on(now: _Progress) -> tf.Tensor:
@@ -44,7 +45,7 @@ def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.Conc
         def iterate(now: _Progress) -> list[_Progress]:
             after = _pull_and_step(placement, plan, dict(values), now, started)
             with tf.control_dependencies([after.global_step]):
-                return [after._replace(secs=_now(placement) - started)]
+                return [after._replace(secs=_now(placement, plan) - started)]
 
         no, zero = tf.constant(False), tf.zeros([], tf.float64)
         blanks = [_blank(each) for each in plan.watched]
@@ -102,7 +103,7 @@ def _pull_and_step(
 
     with tf.device(placement.host), tf.control_dependencies([_note_waiting(plan, 0, *present)]):
         has_batches = tf.identity(present[0]) if len(present) == 1 else tf.reduce_all(present)
-        now = now._replace(input_secs=now.input_secs + (tf.timestamp() - started - now.secs))
+        now = now._replace(input_secs=now.input_secs + (_now(placement, plan) - started - now.secs))
         if workers.count > 1:  # One that has no batch, or has stopped, ends the loop for all.
             has_batches = workers.all_agree(has_batches)
 
@@ -156,9 +157,14 @@ def _note_waiting(plan: Plan, is_waiting: int, *after: tf.Tensor) -> tf.Operatio
         return plan.awaits_input.primary.assign(is_waiting, read_value=False)
 
 
-def _now(placement: Placement) -> tf.Tensor:
+def _now(placement: Placement, plan: Plan) -> tf.Tensor:
     with tf.device(placement.host):
-        return tf.timestamp()
+        if not plan.is_deterministic:
+            return tf.timestamp()
+        # TensorFlow then refuses to tell the time. With no Python to ask, loops run to their end.
+        if placement.is_remote:
+            return tf.zeros([], tf.float64)
+        return tf.ensure_shape(tf.numpy_function(time.time, [], tf.float64), [])
 
 
 def _read_step(plan: Plan) -> tf.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import tensorflow as tf
 
+from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UnsupportedError, UsageError
 from tpu_trainer.engine import tuning
 from tpu_trainer.engine.passes import fusing, hoisting, ordering, placing, randomness, staging
@@ -67,6 +68,7 @@ class Plan:
     beyond_reach: tuple[str, ...]
     may_run_out: bool  # Whether input that is no `Source`, such as a queue, may end mid-step.
     tuning: tuning.Tuning
+    is_deterministic: bool
 
 
 class Parts:
@@ -177,6 +179,7 @@ def make_plan(
         ),
         may_run_out=any(node.op.startswith(_MAY_RUN_OUT) for node in (before or model).walk()),
         tuning=chosen,
+        is_deterministic=tf_internals.is_deterministic(),
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 Points = Sequence[tuple[float, float | None]]
 
 _WIDTH, _HEIGHT = 460, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 448, 12, 216
+_LEFT, _RIGHT, _TOP, _BOTTOM = 76, 448, 12, 216
 _MOST_POINTS = 400
 
 

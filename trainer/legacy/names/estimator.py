@@ -67,7 +67,7 @@ _PUBLIC = {
 
 _TPU_MODULES = {
     ".tpu.tpu_config": Namespace(TPU_CONFIG),
-    ".tpu.tpu_context": Namespace(taken("tpu_trainer.estimator.graph.layout", "TPUContext")),
+    ".tpu.tpu_context": Namespace(taken("tpu_trainer.estimator.graph.context", "TPUContext")),
     ".tpu.tpu_estimator": Namespace(TPU_ESTIMATOR | TPU_CONFIG),
 }
 
