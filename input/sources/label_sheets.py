@@ -13,7 +13,8 @@ from tpu_trainer.input.examples import Example, Source, numbered_classes
 from tpu_trainer.input.sources import files, layout, sheet_parsing
 from tpu_trainer.input.sources.sheet_parsing import Row
 
-_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})([.,]0*)?")  # A spreadsheet may write 3 as 3.0.
+# A spreadsheet may write 3 as 3.0, 3,00 or 3.00E+00.
+_NUMBER = re.compile(r"[-+]?\d{1,18}([.,]\d{0,18})?([eE]\+0?\d)?")
 
 Labelled = list[tuple[Example, Row]]
 
@@ -47,11 +48,10 @@ def recognize(folder: str, dataset: str | None) -> Source | None:
         if rows is not None and (split == "train" or any(row.label for row in rows))
     }
     texts = {row.label for pairs in found.values() for _, row in pairs}
-    are_names = not all(map(_WHOLE_NUMBER.fullmatch, texts))
+    numbers = {text: number for text in texts if (number := _whole_number(text)) is not None}
+    are_names = len(numbers) < len(texts)
     if are_names:
         numbers = _number_names(found, sheets)
-    else:
-        numbers = {text: int(re.split(r"[.,]", text)[0]) for text in texts}
     splits = {
         split: [dataclasses.replace(each, label=numbers[row.label]) for each, row in pairs]
         for split, pairs in found.items()
@@ -95,7 +95,12 @@ def _split_of(path: str) -> str | None:
 
 
 def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", text).replace("\\", "/")
+    return unicodedata.normalize("NFC", text).replace("\\", "/").replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _whole_number(text: str) -> int | None:
+    value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.5
+    return int(value) if value.is_integer() else None
 
 
 def _match(rows: Sequence[Row], images: _Images, split: str, sheet: str) -> Labelled:
@@ -137,7 +142,7 @@ def _match(rows: Sequence[Row], images: _Images, split: str, sheet: str) -> Labe
 def _number_names(found: Mapping[str, Labelled], sheets: Mapping[str, str]) -> dict[str, int]:
     """Refuses labels that look like a slip, since each would become a class of its own."""
     rows = [(row, sheets[split]) for split, pairs in found.items() for _, row in pairs]
-    odd = [(row, sheet) for row, sheet in rows if not _WHOLE_NUMBER.fullmatch(row.label)]
+    odd = [(row, sheet) for row, sheet in rows if _whole_number(row.label) is None]
     if len(odd) < len(rows) / 5:
         raise UsageError(
             f"Labels must be all numbers or all names; line {odd[0][0].line} of {odd[0][1]} has "

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 
 from tpu_trainer.common.errors import UsageError
+from tpu_trainer.common.log import logger
 from tpu_trainer.input.examples import NO_LABEL, Example, Examples, Source
 from tpu_trainer.input.sources import files
 
@@ -77,7 +78,11 @@ def class_names_beside(folder: str) -> list[str] | None:
             entries = json.loads(text)
         except ValueError as error:
             raise UsageError(f"{path} must be JSON; {error}. Mend it, or move it away.") from None
-        if isinstance(entries, dict) and entries.keys() == set(map(str, range(len(entries)))):
-            values = (entries[str(label)] for label in range(len(entries)))
-            return [str(v[0] if isinstance(v, list) and v else v) for v in values] or None
+        keys = {key for key in entries if key.isdigit()} if isinstance(entries, dict) else set()
+        labels = list(map(str, range(len(keys))))
+        if keys and keys == set(labels):
+            values = (entries[label] or label for label in labels)
+            return [str(value[0] if isinstance(value, list) else value) for value in values]
+        if keys:
+            logger.warning("%s is not used: its keys must count from 0, with no gaps.", path)
     return None

@@ -33,6 +33,7 @@ def read(tmp_path):
         ("image_id;label\r\na.jpg;1\r\nb é.JPG;0\r\nc [1].png;2", "utf-8-sig"),
         ("Leaves, 2020\n\nImage ID\tLABEL\nA.JPG\t1\n\t\nb é\t0\nc [1].png\t2.0\n", "utf-16"),
         ("label, image_id\n1, train_images\\a.jpg\n0, b é.JPG\n,\n2, c [1].png\n", "cp1252"),
+        ("image_id,label\na.jpg,1.00E+00\nb\xa0é.JPG,\uff10\nc [1].png,+2\n", "utf-8"),
     ],
 )
 def test_sheets_as_people_save_them(read, text, encoding):
@@ -41,7 +42,9 @@ def test_sheets_as_people_save_them(read, text, encoding):
 
 def test_classes_are_named_by_the_labels_or_by_a_file_beside_them(read, tmp_path):
     assert read("file,class\na.jpg,dog\nb é.JPG,cat\n") == [("a.jpg", "dog"), ("b é.JPG", "cat")]
-    (tmp_path / "label_num_to_disease_map.json").write_text('{"0": "Blight", "1": "Healthy"}')
+    (tmp_path / "label_num_to_disease_map.json").write_text(
+        '{"0": "Blight", "1": "Healthy", "note": 1}'
+    )
     assert read("image_id,label\na.jpg,1\n") == [("a.jpg", "Healthy")]
     with pytest.raises(UsageError, match=r"from 0 to 1; .*a\.jpg has 2"):
         read("image_id,label\na.jpg,2\n")

@@ -54,14 +54,18 @@ def test_the_recipe_trains_as_the_ordinary_network_does(tmp_path, monkeypatch):
 
     def train(folder, **more):
         config = RunConfig(TPUConfig(num_shards=2), model_dir=folder, tf_random_seed=0)
-        estimator = TPUEstimator(recipe.model_fn, config=config, params=params | more, train_batch_size=6)
+        estimator = TPUEstimator(
+            recipe.model_fn, config=config, params=params | more, train_batch_size=6
+        )
         batch = {"image": IMAGES}, LABELS
         return toy.saved(
             estimator.train(lambda params: tf.data.Dataset.from_tensors(batch).repeat(2))
         )
 
     reversible = train(tmp_path / "reversible")
-    toy.assert_same_weights(reversible, train(tmp_path / "ordinary", reversible=False), tolerance=1e-4)
+    toy.assert_same_weights(
+        reversible, train(tmp_path / "ordinary", reversible=False), tolerance=1e-4
+    )
     means = [value for name, value in reversible.items() if name.endswith("moving_mean")]
     assert len(means) == 12
     assert all(mean.any() for mean in means)

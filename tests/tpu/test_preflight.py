@@ -19,9 +19,9 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
-def verdict(folder, model_fn, input_fn=toy.forever, tpu="v3-8", **options):
+def verdict(folder, model_fn, input_fn=toy.forever, tpu="v3-8", search=False, **options):
     accelerator = Accelerator.named(tpu)
-    with preflight_command.diverted(accelerator, find_largest_batch=False) as result:
+    with preflight_command.diverted(accelerator, search) as result:
         estimator = toy.estimator(folder / "run", model_fn, shards=accelerator.cores, **options)
         estimator.train(input_fn)
     assert not (folder / "run").exists()
@@ -86,16 +86,17 @@ def test_a_step_that_sums_nothing_is_refused(tmp_path):
 @needs_compiler
 def test_a_batch_that_is_too_large_for_a_pod_slice(tmp_path, capsys):
     def net(x, mode):
-        wide = tf.tanh(x @ tf.get_variable("in", [4, 4096]))
-        return tf.tanh(wide @ tf.get_variable("middle", [4096, 4096])) @ tf.get_variable(
-            "out", [4096, 2]
+        wide = tf.tanh(x @ tf.get_variable("in", [4, 2**17]))
+        return tf.tanh(wide @ tf.get_variable("middle", [2**17, 64])) @ tf.get_variable(
+            "out", [64, 2]
         )
 
     def rows(params):
         return toy.forever({"batch_size": 1}).unbatch().batch(params["batch_size"], True)
 
-    found = verdict(tmp_path, toy.classifier(net), rows, "v3-32", batch=32 * 2**20)
+    found = verdict(tmp_path, toy.classifier(net), rows, "v3-32", search=True, batch=32 * 2**16)
     assert not found["fits"] and found["hbm_bytes"] > 15 * 2**30
+    assert 0 < found["largest_batch"] < 32 * 2**16 and found["largest_batch"] % (32 * 8) == 0
     assert "does not fit on v3-32 (32 cores on 4 hosts)" in capsys.readouterr().out
     assert any("gs://" in each for each in found["advice"])
 

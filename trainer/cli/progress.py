@@ -56,4 +56,6 @@ class ProgressDisplay(ProgressHook):
             )
         rate = self._steps_per_sec or rate  # At first there is only one, with compiling in it.
         left = tqdm.format_interval((self._train_steps - progress.global_step) / rate)
-        return f"loss {progress.loss:.4f}, {rate * self._batch_size:,.0f} examples/s, {left} left"
+        examples = rate * self._batch_size
+        shown = f"{examples:,.0f}" if examples >= 10 else f"{examples:.2g}"
+        return f"loss {progress.loss:.4f}, {shown} examples/s, {left} left"

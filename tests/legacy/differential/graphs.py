@@ -79,7 +79,11 @@ def case_keras_layers_optimizer_and_metrics(folder):
             [
                 # Before a norm a bias has no gradient, and Adam would magnify its rounding errors.
                 layers.Dense(
-                    3, use_bias=False, kernel_initializer=fixed(1), kernel_regularizer="l2", input_shape=[4]
+                    3,
+                    use_bias=False,
+                    kernel_initializer=fixed(1),
+                    kernel_regularizer="l2",
+                    input_shape=[4],
                 ),
                 layers.BatchNormalization(momentum=0.5),
                 layers.Dense(2, kernel_initializer=fixed(2)),

@@ -23,6 +23,7 @@ def check_installed() -> None:
             "`pip install '.[ray]'`."
         )
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # Or any other process would starve them.
 
 
 @contextlib.contextmanager
