@@ -43,7 +43,7 @@ def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.Conc
             return within_limits & (now.secs <= most_secs) & ~now.stopped
 
         def iterate(now: _Progress) -> list[_Progress]:
-            after = _pull_and_step(placement, plan, dict(values), now, started)
+            after = _pull_and_step(placement, plan, dict(values), now)
             with tf.control_dependencies([after.global_step]):
                 return [after._replace(secs=_now(placement, plan) - started)]
 
@@ -68,16 +68,16 @@ def compile_loop(placement: Placement, plan: Plan) -> tf.types.experimental.Conc
             parallel_iterations=1,
         )
         counts = [end.iterations, end.global_step, end.repeats, tf.cast(end.exhausted, tf.int64)]
-        counts += [tf.cast(secs * 1e6, tf.int64) for secs in (end.secs, end.input_secs)]
+        with tf.control_dependencies(counts):  # A step may advance the count before it ends.
+            all_secs = _now(placement, plan) - started
+        counts += [tf.cast(secs * 1e6, tf.int64) for secs in (all_secs, end.input_secs)]
         return tf.stack(counts), end.watched
 
     specs = [tf.TensorSpec([4], tf.int64), *(spec for _, spec in plan.externals)]
     return tf.function(loop, autograph=False).get_concrete_function(*specs)
 
 
-def _pull_and_step(
-    placement: Placement, plan: Plan, values: Values, now: _Progress, started: tf.Tensor
-) -> Any:
+def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progress) -> Any:
     """Steps only if every source has a batch.
 
     A plain `get_next` that fails would still let the ops that need no batch run, the global
@@ -94,16 +94,20 @@ def _pull_and_step(
         for source in plan.sources
     ]
     optionals, present = [], []
-    waiting = _note_waiting(plan, 1, now.secs)
+    with tf.control_dependencies([now.secs]):
+        asked = _now(placement, plan)
+    waiting = _note_waiting(plan, 1, asked)
     for source, attrs in zip(plan.sources, types, strict=True):
         with tf.device(source.host), tf.control_dependencies([waiting]):
             iterator = values[source.iterator]
             optionals.append(tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **attrs))
             present.append(tf.raw_ops.OptionalHasValue(optional=optionals[-1]))
 
-    with tf.device(placement.host), tf.control_dependencies([_note_waiting(plan, 0, *present)]):
+    with tf.control_dependencies([_note_waiting(plan, 0, *present)]):
+        answered = _now(placement, plan)
+    with tf.device(placement.host), tf.control_dependencies([answered]):
         has_batches = tf.identity(present[0]) if len(present) == 1 else tf.reduce_all(present)
-        now = now._replace(input_secs=now.input_secs + (_now(placement, plan) - started - now.secs))
+        now = now._replace(input_secs=now.input_secs + (answered - asked))
         if workers.count > 1:  # One that has no batch, or has stopped, ends the loop for all.
             has_batches = workers.all_agree(has_batches)
 
