@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from support import toy
 from tpu_trainer import RunConfig, TPUConfig, TPUEstimator
-from tpu_trainer.models.revnet import network, recipe
+from tpu_trainer.models.revnet import recipe
 from tpu_trainer.models.revnet.network import ARCHITECTURES, Architecture, RevNet
 
 IMAGES = np.random.RandomState(0).randn(6, 8, 8, 3).astype("float32")
