@@ -7,7 +7,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tpu_trainer import UsageError
-from tpu_trainer.common import tf_internals
+from tpu_trainer.common import storage, tf_internals
 from tpu_trainer.models.backbones.base import Backbone, Description, freeze
 
 _ARCHITECTURES = {
@@ -36,7 +36,7 @@ class Application(Backbone):
             try:
                 twin = self._make(include_top=False, weights=self._source, pooling="avg")
             except Exception as error:  # Keras raises a bare Exception when a download fails.
-                reason = str(error).strip().partition("\n")[0]
+                reason = storage.reason(error)
                 raise UsageError(
                     f"The weights of {self._name} without its top could not be loaded from "
                     f"{self._source} ({reason}). Pass a notop.h5 file of that network as "

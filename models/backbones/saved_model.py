@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as v1
 from numpy.typing import NDArray
 
 from tpu_trainer import UsageError
+from tpu_trainer.common import storage
 from tpu_trainer.models.backbones.base import Backbone, Description, freeze
 
 
@@ -25,7 +26,7 @@ class Loaded(Backbone):
         try:
             (outputs,) = tf.nest.flatten(call(tf.cast(images, tf.float32) / 255))
         except (TypeError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = storage.reason(error)
             raise UsageError(
                 f"A SavedModel backbone must map images of shape {images.shape} to one tensor; "
                 f"{self._source} does not ({reason}). Check --image_size against the model's."

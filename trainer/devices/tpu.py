@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tpu_trainer.common import tf_internals
+from tpu_trainer.common import storage, tf_internals
 from tpu_trainer.common.errors import DevicesLostError, TrainerError, UsageError
 from tpu_trainer.devices import cloud
 from tpu_trainer.machine import runtime
@@ -67,16 +67,13 @@ def _start(resolver: Resolver, address: str) -> tf.distribute.TPUStrategy:
         tf.tpu.experimental.initialize_tpu_system(resolver)
     except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError) as error:
         raise DevicesLostError(
-            f"The TPU at {address or 'this machine'} does not answer ({_first_line(error)}). "
+            f"The TPU at {address or 'this machine'} does not answer ({storage.reason(error)}). "
             "Check that it is up, and run the same command again."
         ) from None
     except tf.errors.OpError as error:
         raise TrainerError(
-            f"The TPU at {address or 'this machine'} could not be started ({_first_line(error)}). "
-            "It serves one process at a time; `tpu-trainer doctor` checks the rest."
+            f"The TPU at {address or 'this machine'} could not be started "
+            f"({storage.reason(error)}). It serves one process at a time; `tpu-trainer doctor` "
+            "checks the rest."
         ) from None
     return tf.distribute.TPUStrategy(resolver)
-
-
-def _first_line(error: tf.errors.OpError) -> str:
-    return str(error.message).strip().partition("\n")[0]

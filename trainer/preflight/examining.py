@@ -7,6 +7,7 @@ import linecache
 
 import tensorflow as tf
 
+from tpu_trainer.common import storage
 from tpu_trainer.common.errors import TpuRuleError
 from tpu_trainer.common.log import logger
 from tpu_trainer.devices import Placement
@@ -54,7 +55,7 @@ def examine(call: Call, accelerator: Accelerator, find_largest_batch: bool) -> V
             verdict.op = f"{error.op.name} ({error.op.type})"
             verdict.place = _shown(failures.users_line(error.op))
     except compiling.RejectedError as error:
-        verdict.problem = str(error).strip().partition("\n")[0]
+        verdict.problem = storage.reason(error)
     if find_largest_batch and verdict.compiled:
         share = graph.layout.model_params["batch_size"]
         cores, first = call.batch_size // share, verdict.compiled

@@ -36,8 +36,8 @@ def call_for_hosts(call: CallInputFn, layout: Layout) -> list[Input]:
     first = _call(call, layout, start, total)
     if layout.placement.workers.count > 1 and not has_own:
         return [_for_this_worker(first, layout)]
-    is_distinct = first.is_a_share or _is_random(first) or not isinstance(first.source, DATASETS)
-    if layout.input_hosts > 1 and not has_own and not is_distinct:
+    may_repeat = layout.input_hosts > 1 and not has_own and isinstance(first.source, DATASETS)
+    if may_repeat and not first.is_a_share and not _is_random(first):
         logger.warning(
             "input_fn would give all %d hosts the same batches, so one reads for them all. To "
             'spread that work, shard its files by params["context"].current_host.',
@@ -64,15 +64,15 @@ def _for_this_worker(given: Input, layout: Layout) -> Input:
     """Where every worker has built the same pipeline, each takes its turns of the batches."""
     workers = layout.placement.workers
     is_same = len(set(workers.gather(pipeline_of(given.ops).fingerprint))) == 1
-    is_distinct = given.is_a_share or _is_random(given) or not is_same
+    differs = not is_same or _is_random(given)
     if layout.feeding is Feeding.BROADCAST:
-        if _is_random(given) or not is_same:
+        if differs:
             raise UnsupportedError(
                 "With BROADCAST every worker must read the same batches; this input_fn shuffles "
                 "with no seed, or differs between them. Give it a seed."
             )
         return given
-    if is_distinct:
+    if differs or given.is_a_share:
         return given
     if not isinstance(given.source, DATASETS):
         raise UnsupportedError(

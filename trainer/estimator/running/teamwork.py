@@ -69,6 +69,8 @@ def check_same_step(graph: ModelGraph) -> None:
 
 def copy_chiefs_weights(graph: ModelGraph, session: Session) -> None:
     workers, state = graph.layout.placement.workers, session.state
+    if workers.count == 1:
+        return
     specs = [variable_spec(each.handle.op) for each in _weights(graph)]
     specs = [spec for spec in specs if spec.name in state.initialized]
 
@@ -79,8 +81,7 @@ def copy_chiefs_weights(graph: ModelGraph, session: Session) -> None:
             state.variable(spec).primary.assign(value)
         state.note_written(specs)
 
-    if workers.count > 1:
-        workers.call(copy)
+    workers.call(copy)
 
 
 def add_up_metrics(graph: ModelGraph, session: Session) -> None:
