@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV_VERSION := 0.13.15
 UV := .tools/uv/bin/uv
 
-.PHONY: install demo test test-storage test-accelerators test-extras test-tf220 lint lock
+.PHONY: install demo test test-quick test-examples test-distributed test-storage test-accelerators test-extras test-tf220 lint lock reference
 
 install: .venv/installed
 
@@ -12,7 +12,23 @@ demo: .venv/installed
 
 # Three at a time on two cores, since many tests wait for a signal, a lease or a slow bucket.
 test: .venv/installed
-	.venv/bin/pytest -n 3 --dist loadfile --ignore=tests/storage
+	.venv/bin/pytest -n 3 --dist loadfile --ignore=tests/storage --ignore=tests/examples \
+		--ignore=tests/distributed
+
+# What to run between edits: a minute of tests that cross every layer.
+test-quick: .venv/installed
+	.venv/bin/pytest -n 2 --dist loadfile $(QUICK)
+
+QUICK := tests/experiment tests/cli/test_parsing.py tests/estimator/test_training.py \
+	tests/estimator/test_inference.py tests/engine/test_loop.py tests/engine/test_session.py
+
+# The examples, and the tutorial's commands as they are printed.
+test-examples: .venv/installed
+	.venv/bin/pytest -n 2 tests/examples
+
+# Several workers, as real processes on loopback.
+test-distributed: .venv/installed
+	.venv/bin/pytest tests/distributed
 
 # Against a simulated Cloud Storage bucket.
 test-storage: .venv/installed
@@ -21,15 +37,18 @@ test-storage: .venv/installed
 # On simulated devices, which g++ compiles against each wheel's headers. See tests/simulators/.
 ON_ANY_DEVICE := tests/accelerators tests/engine/test_replicas.py tests/engine/test_loop.py \
 	tests/engine/test_randomness.py tests/engine/test_keras.py tests/estimator \
+	tests/engine/test_collectives.py tests/engine/test_model_parallelism.py \
 	tests/reliability/test_signals.py
 SIMULATED := PYTHONPATH=tests TF_CPP_MIN_LOG_LEVEL=3
 
 test-accelerators: .venv-tpu/installed .venv/installed
 	$(SIMULATED) .venv-tpu/bin/python -m simulators.devices tpu \
 		.venv-tpu/bin/pytest -n 2 --dist loadfile $(ON_ANY_DEVICE) \
-		tests/engine/test_tf1_control_flow.py
+		tests/engine/test_tf1_control_flow.py tests/experiment/test_own_recipe.py
 	$(SIMULATED) .venv-tpu/bin/python -m simulators.devices tpu:4 \
-		.venv-tpu/bin/pytest tests/engine/test_replicas.py tests/engine/test_randomness.py
+		.venv-tpu/bin/pytest tests/engine/test_replicas.py tests/engine/test_randomness.py \
+		tests/engine/test_model_parallelism.py \
+		tests/engine/test_collectives.py::test_random_collectives_and_their_gradients
 	TPU_LOAD_LIBRARY=0 .venv-tpu/bin/pytest tests/tpu/test_preflight.py
 	$(SIMULATED) .venv/bin/python -m simulators.devices gpu \
 		.venv/bin/pytest -n 2 --dist loadfile tests/legacy/test_differential.py $(ON_ANY_DEVICE)
@@ -47,6 +66,11 @@ lint: .venv/installed
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache --no-logo
+
+# docs/reference.md, from the docstrings.
+reference: .venv/installed
+	.venv/bin/python tools/api_reference.py
 
 COMPILE := $(UV) pip compile pyproject.toml --group dev --universal --python-version 3.11 \
 	--no-header --no-annotate --quiet

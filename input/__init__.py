@@ -1,5 +1,5 @@
-"""Image data, from where it is kept to an `input_fn`.
+"""Image data, from storage to an `input_fn`.
 
-`sources` finds it, `splitting` chooses the examples, `decoding` turns them into pixels, and
+`sources` finds it, `splits` chooses the examples, `decoding` turns them into pixels, and
 `batches` or `streaming` feeds those to a model.
 """

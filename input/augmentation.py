@@ -1,6 +1,7 @@
-"""Changes made to a batch of training images. They are given their random numbers, and draw none.
+"""Stateless augmentations of a batch of training images: the caller supplies the randomness.
 
-Images are uint8 [batch, side, side, 3]. Draws are float32 [batch, draws], uniform in [0, 1).
+`images` is uint8 [batch, side, side, 3]. `draws` is float32 [batch, n]: each image's n random
+numbers, uniform in [0, 1).
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ class Augmentation(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class PadCropFlip:
-    """Pads each side with black, crops back to size anywhere, and mirrors half of the images."""
+    """Zero padding, a random crop back to the original size, and a random horizontal flip."""
 
     padding: int
     draws: ClassVar[int] = 3
@@ -31,7 +32,7 @@ class PadCropFlip:
 
 @dataclasses.dataclass(frozen=True)
 class ShiftFlip:
-    """Shifts by up to a fraction of the side, repeating the edge, and mirrors half the images."""
+    """A random shift of up to `fraction` of the side, with edge fill, and a horizontal flip."""
 
     fraction: float
     draws: ClassVar[int] = 3
@@ -44,14 +45,17 @@ class ShiftFlip:
 
 @dataclasses.dataclass(frozen=True)
 class AffineCutout:
-    """Turns, shears, zooms and shifts by normal amounts of these deviations, and blanks squares."""
+    """A random rotation, shear, zoom and shift, followed by cutout.
+
+    The four amounts are normally distributed, and the fields give their standard deviations.
+    """
 
     rotation_degrees: float = 45
     zoom: float = 0.1
     shift_pixels: float = 20
     shear_degrees: float = 0
     cutout_chance: float = 0.75
-    cutout_side: float = 0.1  # Of the image's.
+    cutout_side: float = 0.1  # As a fraction of the image's side.
     squares: ClassVar[int] = 5
     draws: ClassVar[int] = 7 + 2 * squares
 
@@ -69,7 +73,7 @@ class AffineCutout:
         return tf.ensure_shape(moved, images.shape) * tf.cast(~is_blank[..., None], tf.uint8)
 
     def transforms(self, side: int, draws: tf.Tensor) -> tf.Tensor:
-        """For each image, the map from a pixel of the result to its place in the original."""
+        """For each image, the projective transform from output to input coordinates."""
         normal = tf.math.ndtri(tf.clip_by_value(draws, 1e-6, 1 - 1e-6))
         angle = normal[:, 0] * math.radians(self.rotation_degrees)
         slanted = angle + normal[:, 1] * math.radians(self.shear_degrees)
@@ -90,7 +94,7 @@ class AffineCutout:
 
 
 def _shifted_places(side: int, reach: int, draws: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The row and the column of the original for each of the result's."""
+    """The input row and column for each output row and column."""
     shifts = tf.cast(tf.cast(draws[:, :2], tf.float64) * (2 * reach + 1), tf.int32) - reach
     forwards = tf.range(side)
     across = tf.where(draws[:, 2:] < 0.5, forwards[::-1], forwards)

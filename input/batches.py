@@ -25,7 +25,7 @@ from tpu_trainer.input.tables import Indices, Table
 Params = Mapping[str, Any]
 InputFn = Callable[[Params], tf.data.Dataset]
 Floats = NDArray[np.float32]
-Choice = tuple[Indices, Floats, Floats]  # A batch's rows, their weights, and their draws.
+Choice = tuple[Indices, Floats, Floats]  # A batch's rows, weights and random numbers.
 
 FOREVER = 2**62
 PREFETCHED = 2
@@ -35,7 +35,7 @@ _MOST_AT_ONCE = 16  # Batches that are made side by side.
 
 
 class Epochs:
-    """Endless epochs, each in its own order. An example's draws depend on (seed, epoch, index)."""
+    """Endless epochs, each in its own order. Random numbers depend on (seed, epoch, example)."""
 
     def __init__(self, count: int, draws: int, seed: int) -> None:
         self._count = count
@@ -70,7 +70,7 @@ def training_input_fn(
     epochs = Epochs(len(table.labels), augmentation.draws if augmentation else 0, seed)
 
     def input_fn(params: Params) -> tf.data.Dataset:
-        host, hosts = share_of(params)
+        host, hosts = shard_of(params)
         first = tf.compat.v1.train.get_or_create_global_step().read_value()
         numbers = tf.data.Dataset.range(first * hosts + host, FOREVER, hosts)
         return _dataset(numbers, epochs.batch, table, params, augmentation)
@@ -88,7 +88,7 @@ def evaluation_input_fn(table: Table) -> InputFn:
         return np.minimum(places, count - 1), weights, np.empty((size, 0), np.float32)
 
     def input_fn(params: Params) -> tf.data.Dataset:
-        host, hosts = share_of(params)
+        host, hosts = shard_of(params)
         numbers = tf.data.Dataset.range(host, -(-count // params["batch_size"]), hosts)
         return _dataset(numbers, batch, table, params)
 
@@ -115,7 +115,7 @@ def blank_input_fn(image_size: int) -> InputFn:
     """Black images of class 0, for when only the shapes matter."""
 
     def input_fn(params: Params) -> tf.data.Dataset:
-        share_of(params)  # Any share of these is as good as another.
+        shard_of(params)  # Any shard of these is as good as another.
         row = {"image": tf.zeros([image_size, image_size, 3], tf.uint8), "weight": 1.0}, 0
         return tf.data.Dataset.from_tensors(row).repeat().batch(params["batch_size"], True)
 
@@ -127,7 +127,7 @@ def evaluation_weight(count: int, batch_size: int) -> float:
     return (count + -count % batch_size) / count
 
 
-def share_of(params: Params) -> tuple[int, int]:
+def shard_of(params: Params) -> tuple[int, int]:
     """Which of how many calls of `input_fn` this is."""
     context = params.get("context")
     index, count = context.current_input_fn_deployment()[1:3] if context else (0, 1)
@@ -179,7 +179,7 @@ def _batches_at_once() -> int | None:
 
 
 def _ahead(dataset: tf.data.Dataset, count: int = PREFETCHED) -> tf.data.Dataset:
-    """There is nothing to tune, and ending a call could mean waiting out the tuner's nap."""
+    """There is nothing to tune, and ending a call could mean waiting for the autotuner to wake."""
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.prefetch(count).with_options(options)

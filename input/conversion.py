@@ -17,7 +17,7 @@ from tpu_trainer.input.examples import NO_LABEL, Example, Examples, Pixels, Sour
 from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.record_files import Record
 from tpu_trainer.input.sources import files, records
-from tpu_trainer.input.splitting import hold_out
+from tpu_trainer.input.splits import hold_out
 
 _SHARD_BYTES = 200 * 2**20
 _SMALL_SIDE = 32  # Images this small are written as the 2018 RevNet script reads them.
@@ -46,7 +46,7 @@ def convert(
         splits["train_all"] = join(splits["train"], splits["validation"])
     typical = 3 * frame.size**2 if frame else np.mean([len(_file_of(*each)) for each in sample])
 
-    # The files get their names last, so that a conversion that is cut short is not taken for data.
+    # Write drafts and rename them last, so that an interrupted conversion is not mistaken for data.
     drafts: dict[str, str] = {}
     counts = {}
     storage.make_folder(folder)
@@ -59,7 +59,7 @@ def convert(
                 _mixed(examples) if split.startswith("train") else examples, frame, split
             )
             counts[split] = _write([drafts[path] for path in paths], rows, len(examples))
-        # In a bucket, naming them takes long enough to be cut short too.
+        # In a bucket, renaming is slow enough to be interrupted too, so a marker covers it.
         storage.write(marker := os.path.join(folder, records.UNFINISHED), "")
         records.write_description(folder, source)
         storage.for_each(lambda path: storage.move(drafts[path], path), list(drafts))
@@ -87,7 +87,7 @@ def _sample_of(examples: Examples) -> list[tuple[Example, Pixels]]:
 
 
 def _mixed(examples: Examples) -> Examples:
-    """A stream shuffles only a few thousand at once, too few for images sorted by class."""
+    """Shuffles images that may be sorted by class, which a stream's small buffer cannot do."""
     if isinstance(examples[0].read, Record):
         return examples
     return [examples[index] for index in np.random.default_rng(0).permutation(len(examples))]
@@ -107,7 +107,7 @@ def _records(examples: Examples, frame: Framing | None, split: str) -> Iterator[
 
 
 def _file_of(example: Example, image: Pixels) -> bytes:
-    """Its own file if every TensorFlow reads that, and else its pixels as a PNG."""
+    """The original bytes if they are a JPEG or PNG, and otherwise the pixels encoded as a PNG."""
     content = example.read()
     if isinstance(content, bytes) and content.startswith((b"\xff\xd8\xff", b"\x89PNG")):
         return content
@@ -119,9 +119,9 @@ def _file_of(example: Example, image: Pixels) -> bytes:
 def _write(paths: list[str], rows: Iterator[bytes], most: int) -> int:
     written = 0
     for index, path in enumerate(paths):
-        share = None if path == paths[-1] else (index + 1) * most // len(paths) - written
+        count = None if path == paths[-1] else (index + 1) * most // len(paths) - written
         with tf.io.TFRecordWriter(path) as writer:
-            for row in itertools.islice(rows, share):
+            for row in itertools.islice(rows, count):
                 writer.write(row)
                 written += 1
     return written

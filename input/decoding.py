@@ -1,4 +1,4 @@
-"""Reads examples into framed pixels. One that cannot be decoded is skipped, counted and named."""
+"""Decodes and resizes examples. Any that cannot be decoded are skipped, counted and named."""
 
 import concurrent.futures
 import functools
@@ -77,11 +77,12 @@ def to_rgb(content: bytes | Pixels, name: str) -> Pixels:
 
 
 def decode_all(examples: Examples, framing: Framing | None) -> Iterator[Pixels | Exception]:
-    """Each image, in order, or what is wrong with it. Without `framing` it keeps its size."""
+    """Yields each image in order, or the error for it. Without `framing` it keeps its size."""
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(examples), _CHUNK):
             chunk = list(examples[start : start + _CHUNK])
-            # A file of records can be read only from front to back, so not by the threads.
+            # TFRecord files are read sequentially, so read them here and only decode in the
+            # threads.
             readers = [
                 each.read.now() if isinstance(each.read, Record) else each.read for each in chunk
             ]

@@ -1,4 +1,4 @@
-"""A data set as it is found: its examples are named and labelled, but not yet read."""
+"""Data sets and their examples, which are named and labelled here but not yet read."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,10 +20,10 @@ NO_LABEL = -(2**63)
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Example:
-    name: str  # Says where it is, in messages. No two have the same.
+    name: str  # Its location, for messages. Unique.
     label: int
     read: Callable[[], bytes | Pixels]  # An image file's contents, or [height, width, channels].
-    id: str = ""  # What predictions call it, if not by its name.
+    id: str = ""  # Its id in predictions, if that is not its name.
 
 
 Examples = Sequence[Example]
@@ -74,11 +74,11 @@ class Selection(Sequence[Example], Generic[S]):
         return map(self.__getitem__, range(len(self)))
 
     def pick(self, values: Callable[[S], NDArray[Any]]) -> NDArray[Any]:
-        """Each example's value, given a function that has those of a whole shard."""
+        """Gathers one value per selected example. `values` returns those of a whole shard."""
         return np.concatenate([*map(values, self.shards)] or [self.places])[self.places]
 
     def masks(self) -> dict[S, Mask]:
-        """For each shard that gives any examples, which of them."""
+        """A mask of the selected examples, for each shard that has any."""
         chosen = np.zeros(self._starts[-1], bool)
         chosen[self.places] = True
         pairs = zip(self.shards, np.split(chosen, self._starts[1:]), strict=False)
@@ -88,12 +88,12 @@ class Selection(Sequence[Example], Generic[S]):
 def labels_of(examples: Examples) -> NDArray[np.int64]:
     if isinstance(examples, Selection):
         return examples.pick(lambda shard: shard.labels)
-    # With no dtype, a label that is too large for one lives to be refused.
+    # No dtype is forced, so that a label too large for int64 reaches the range check.
     return np.array([example.label for example in examples], None if examples else np.int64)
 
 
 def take(examples: Examples, which: ArrayLike) -> Examples:
-    """`which` is a mask, or indices."""
+    """The examples selected by `which`, a boolean mask or an array of indices."""
     if isinstance(examples, Selection):
         return Selection(examples.shards, examples.places[np.asarray(which)])
     return [examples[index] for index in np.arange(len(examples))[np.asarray(which)]]
@@ -120,7 +120,7 @@ def are_among(examples: Examples, others: Examples) -> Mask:
 
 
 def reading_order(examples: Examples) -> NDArray[np.int64]:
-    """Their indices, in the order in which they are stored. A shard is read from front to back."""
+    """The indices that sort `examples` into storage order, for sequential reads."""
     if isinstance(examples, Selection):
         return np.argsort(examples.places)
     return np.arange(len(examples))
@@ -136,8 +136,9 @@ class Source:
     splits: Mapping[str, Callable[[], Examples]]
     unlabelled: Callable[[], Examples] | None = None  # A competition's test images.
     labels_are_names: bool = False  # Whether the data gives labels as text, as predictions should.
-    is_shuffled: bool = False  # Whether any stretch of a split is a fair sample of it.
-    # Expressions for training, evaluation and test, where the data set has a custom.
+    # Whether a split's order is random, so that any slice is a fair sample.
+    is_shuffled: bool = False
+    # The conventional train, evaluation and test split expressions, if the data set has any.
     usual_splits: tuple[str, str, str] | None = None
     left_out: LeftOut = dataclasses.field(default_factory=dict)
 
@@ -159,7 +160,7 @@ class Source:
 
 
 def warn_of(left_out: LeftOut) -> None:
-    """Counts and names the paths, in a line for each reason."""
+    """Logs one warning for each reason, with the count and the first few paths."""
     for reason in dict.fromkeys(left_out.values()):
         paths = [path for path, its in left_out.items() if its == reason]
         logger.warning("Left out %s as %s: %s", f"{len(paths):,}", reason, some_of(paths, 10))
@@ -174,7 +175,7 @@ def check_class_count(count: int, where: str) -> None:
 
 
 def numbered_classes(examples: Examples) -> list[str]:
-    """For data that names none: as many classes as its highest label calls for."""
+    """Class names "0", "1" and so on up to the highest label, for data with no names."""
     highest = examples[int(labels_of(examples).argmax())] if examples else None
     count = 0 if highest is None else highest.label + 1
     check_class_count(count, f"the label of {highest and highest.name} means that it")

@@ -1,4 +1,4 @@
-"""Tells sets of examples apart by what they hold, wherever their files are."""
+"""Hashes a set of examples by content, regardless of where its files are."""
 
 import hashlib
 import itertools
@@ -13,7 +13,7 @@ _READ_AT_ONCE = 64
 
 
 def fingerprint(examples: Examples, settings: Any) -> str:
-    """Changes with `settings`, which is JSON, and with any image, however it was replaced."""
+    """A hash that changes with any image, and with `settings`, which must be JSON-serializable."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for part in _contents(examples):
         digest.update(hashlib.sha256(part).digest())
@@ -21,7 +21,7 @@ def fingerprint(examples: Examples, settings: Any) -> str:
 
 
 def _contents(examples: Examples) -> Iterator[bytes]:
-    """Records need not be read: their files' digests, and which of them are meant, say as much."""
+    """TFRecords are not read again: their files' digests and the selected indices are enough."""
     if isinstance(examples, Selection):
         yield from (file.digest.encode() for file in examples.shards)
         yield examples.places.astype("<i8").tobytes()

@@ -1,4 +1,4 @@
-"""The preprocessing of every image, as TensorFlow ops: training and an export share them."""
+"""Image decoding, cropping and resizing as TensorFlow ops, shared by training and exports."""
 
 import dataclasses
 
@@ -10,16 +10,16 @@ _MOST_EXIF_BYTES = 2**16 + 64
 
 @dataclasses.dataclass(frozen=True)
 class Framing:
-    """Makes an RGB square of any image: of all of it, or of a square about its centre."""
+    """Resizes an image, or a central crop of it, to a square of `size` pixels."""
 
     size: int
-    crop: float | None = None  # That square's share of the shorter side.
+    crop: float | None = None  # The crop's side, as a fraction of the shorter side.
 
     def changes(self, shape: tuple[int, ...]) -> bool:
         return shape != (self.size, self.size, 3)
 
     def __call__(self, image: tf.Tensor) -> tf.Tensor:
-        """Takes uint8 [height, width, 3]. One that is already of the size is left as it is."""
+        """Takes uint8 [height, width, 3]. An image that already has the size is unchanged."""
         lengths = tf.shape(image)[:2]
         if self.crop:
             side = tf.cast(
@@ -72,7 +72,7 @@ def _exif_block(content: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Tensor:
 
 
 def _orientation(block: tf.Tensor) -> tf.Tensor:
-    """From 1 to 8, as the block's first directory gives it."""
+    """The EXIF orientation, from 1 to 8, from the block's first directory."""
     is_little_endian = _starts_with(block, b"II*\0")
 
     def look_up() -> tf.Tensor:

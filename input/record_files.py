@@ -45,16 +45,17 @@ class Schema:
 
 
 class Stamp(NamedTuple):
-    """Differs once a file has been written or replaced."""
+    """A file's size and times, which change when it is written or replaced."""
 
     size: int
     modified_ns: int  # In a bucket, the service sets it at each upload.
-    changed_ns: int = 0  # On a disk, `cp -p` and `tar` can put the other time back, but not this.
+    # The ctime. On a disk, `cp -p` and `tar` can restore the mtime, but not this.
+    changed_ns: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RecordFile:
-    """What `scan` found in a file: all but the images."""
+    """Everything that `scan` found in a file, except the images."""
 
     path: str
     stamp: Stamp
@@ -71,7 +72,7 @@ class RecordFile:
         return Example(name, int(self.labels[index]), Record(self, index), self._ids[index])
 
     def image(self, index: int) -> bytes | Pixels:
-        """Reading images in the file's order costs one pass."""
+        """Reads one image. Reading them in the file's order takes a single pass."""
         assert self.schema is not None
         features = _parse(self.path, _cursors.read(self, index))
         if _label_and_id(features, self.schema) != (self.labels[index], self._ids[index]):
@@ -117,7 +118,7 @@ def stamp_of(path: str) -> Stamp:
 
 
 def scan(path: str, stamp: Stamp) -> RecordFile:
-    """Reads the whole file, which also checks it."""
+    """Reads and verifies the whole file, and indexes its labels, ids and offsets."""
     compression, records = _open(path)
     schema, digest, offset, blocks = None, hashlib.sha256(), 0, [(0, 0)]
     labels, ids = [], []
@@ -173,7 +174,7 @@ _cursors = _Cursors()
 
 
 def _open(path: str) -> tuple[str, Iterator[bytes]]:
-    """The file's compression and its records. It tries first, as a look would cost a download."""
+    """The file's compression and records. It tries uncompressed first, to save a download."""
     records = _records(path, "")
     try:
         return "", itertools.chain(list(itertools.islice(records, 1)), records)

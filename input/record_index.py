@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 _NAME = "record_index.zip"
 _STAT_THREADS = 32
 _SCAN_THREADS = 16  # Each file that is open in a bucket holds 64 MiB.
-_WORTH_A_THREAD_BYTES = 2**14  # Of a record. With less, threads only queue for Python's lock.
+_WORTH_A_THREAD_BYTES = 2**14  # Below this record size, threads only contend for the GIL.
 _WORTH_A_LINE_BYTES = 2**30
 
 T = TypeVar("T")
@@ -35,14 +35,14 @@ Split = dict[str, RecordFile]  # By absolute path.
 
 
 class RecordIndex:
-    """Opens TFRecord files. With no `model_dir` it knows none of them beforehand."""
+    """Opens TFRecord files through the cache in `model_dir`. Without one, it scans them all."""
 
     def __init__(self, model_dir: str | None = None) -> None:
         self._model_dir = model_dir
         self._is_stale = False
 
     def examples(self, paths: Sequence[str]) -> Selection[RecordFile]:
-        """Those of one split. Only the files that are new or have changed are read."""
+        """The examples in one split's files. Only new or changed files are read."""
         keys = list(map(_absolute, paths))
         related = [split for split in self._splits if not split.keys().isdisjoint(keys)]
         earlier = {key: file for split in related for key, file in split.items()}
@@ -69,7 +69,7 @@ class RecordIndex:
         return record_files.peek(path)
 
     def save(self, model_dir: str) -> None:
-        """Writes nothing unless there is something new."""
+        """Writes the index, if it has changed."""
         path = os.path.join(model_dir, _NAME)
         # A zip file starts with a header of 30 bytes, and the name of its first member.
         if self._is_stale and ownership.may_overwrite(path, lambda c: c[30:40] == b"files.json"):
@@ -152,7 +152,7 @@ def _serialize(splits: Sequence[Split]) -> bytes:
 
 
 def _parse(content: bytes) -> list[Split]:
-    """An index that is damaged, or is of another version, is as good as none."""
+    """Parses an index. A damaged one, or one of another version, is treated as empty."""
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             head = json.loads(archive.read("files.json"))

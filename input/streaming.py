@@ -1,10 +1,10 @@
-"""Makes an `input_fn` of TFRecords with TensorFlow's ops alone, so that any host can run it.
+"""Streams TFRecords with TensorFlow ops alone, so that any host of a pod can run the input.
 
-Nothing is held in memory but a shuffle buffer. Each host reads its own files, and finds its place
-in them from the global step.
+Nothing is held in memory but a shuffle buffer. Each host reads its own shard of the files, and
+derives its position from the global step.
 
-A shuffle buffer can be brought to a place only by replaying all that went into it. So an epoch
-deals its files into rounds, each with a buffer of its own, and a restart replays only one round.
+A shuffle buffer can be restored only by replaying everything that went into it. So each epoch's
+files are divided into rounds, each with its own buffer, and a restart replays only one round.
 """
 
 import dataclasses
@@ -66,8 +66,8 @@ def training_input_fn(
     parts = _parts_of(examples)
 
     def input_fn(params: batches.Params) -> tf.data.Dataset:
-        (host, hosts), size = batches.share_of(params), params["batch_size"]
-        own = _share(parts, host, hosts)
+        (host, hosts), size = batches.shard_of(params), params["batch_size"]
+        own = _shard(parts, host, hosts)
         step = tf.compat.v1.train.get_or_create_global_step().read_value()
 
         def finish(number: tf.Tensor, batch: Row) -> Any:
@@ -91,7 +91,7 @@ def evaluation_input_fn(examples: Examples, frame: Framing) -> batches.InputFn:
     parts = _parts_of(examples)
 
     def input_fn(params: batches.Params) -> tf.data.Dataset:
-        (host, hosts), size = batches.share_of(params), params["batch_size"]
+        (host, hosts), size = batches.shard_of(params), params["batch_size"]
         weight = batches.evaluation_weight(len(examples), size)
 
         def fill(images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> Any:
@@ -124,15 +124,15 @@ def _parts_of(examples: Examples) -> list[_Part]:
     return [part for part in parts if part.count]
 
 
-def _share(parts: Sequence[_Part], host: int, hosts: int) -> list[_Part]:
-    """Whole parts where that is fair to within a tenth, and else every so many records."""
-    shares: list[list[_Part]] = [[] for _ in range(hosts)]
+def _shard(parts: Sequence[_Part], host: int, hosts: int) -> list[_Part]:
+    """A host's shard: whole parts if that balances to within 10%, else every nth record."""
+    shards: list[list[_Part]] = [[] for _ in range(hosts)]
     counts = np.zeros(hosts, int)
     for part in sorted(parts, key=lambda part: -part.count):
-        shares[counts.argmin()].append(part)
+        shards[counts.argmin()].append(part)
         counts[counts.argmin()] += part.count
     if counts.min() >= 0.9 * counts.max():
-        return shares[host]
+        return shards[host]
     if counts.sum() < hosts:
         raise UsageError(f"{hosts} hosts need as many training images; there are {counts.sum()}.")
     starts = np.cumsum([0, *(part.count for part in parts)])
@@ -144,12 +144,12 @@ def _share(parts: Sequence[_Part], host: int, hosts: int) -> list[_Part]:
 
 
 def _shuffled(parts: Sequence[_Part], seed: int, start: tf.Tensor) -> tf.data.Dataset:
-    """Endless epochs of the parts' records, less the first `start` records."""
+    """Endless shuffled epochs of the parts' records, skipping the first `start`."""
     read, counts = _reader(parts), np.array([part.count for part in parts])
     count = int(counts.sum())
     wanted = np.clip(2 * _SHUFFLE_BUFFER / counts.mean(), _FEWEST_IN_A_ROUND, _MOST_IN_A_ROUND)
     rounds = max(1, int(len(parts) / wanted))
-    edges = np.arange(rounds + 1) * len(parts) // rounds  # Of the rounds, in an epoch's order.
+    edges = np.arange(rounds + 1) * len(parts) // rounds  # Round boundaries in an epoch's order.
     buffer = min(count, _SHUFFLE_BUFFER)
 
     def order_of(epoch: tf.Tensor) -> tf.Tensor:
@@ -170,7 +170,7 @@ def _shuffled(parts: Sequence[_Part], seed: int, start: tf.Tensor) -> tf.data.Da
     turn = tf.searchsorted(starts, place[None], "right", tf.int64)[0] - 1
     numbers = tf.data.Dataset.range(epoch * rounds + turn, batches.FOREVER)
     records = numbers.flat_map(_plain(one_round)).skip(place - starts[turn])
-    # These last while the next round fills its buffer.
+    # Prefetch enough to last while the next round fills its shuffle buffer.
     record_bytes = max(part.file.stamp.size // len(part.file.labels) for part in parts)
     fit = _PREFETCHED_BYTES // max(record_bytes, 1)
     return records.prefetch(min(count // rounds, buffer, max(fit, 1)))

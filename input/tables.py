@@ -1,4 +1,4 @@
-"""A split as rows that can be fetched by number: held in memory, or decoded when asked for."""
+"""A split with random access to its rows, either held in memory or decoded on demand."""
 
 import dataclasses
 import pathlib
@@ -25,10 +25,10 @@ class Table(Protocol):
 
     @property
     def feature(self) -> tuple[str, np.dtype[Any], tuple[int, ...]]:
-        """The key under which a model gets a row, and the row's dtype and shape."""
+        """The feature's key in `features`, and one row's dtype and shape."""
 
     def rows(self, indices: Indices) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """Also returns which of them could be read. The others are blank."""
+        """Returns the rows, and a mask of those that could be read. The others are zeros."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,7 @@ def load(examples: Examples, framing: Framing) -> InMemory:
 
 
 def row_labels(examples: Examples) -> NDArray[np.int32]:
-    """-1 for an example that has none."""
+    """The labels as int32, with -1 for an unlabelled example."""
     return np.maximum(labels_of(examples), -1).astype(np.int32)
 
 

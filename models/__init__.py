@@ -1,1 +1,1 @@
-"""Networks and recipes. Each recipe is an ordinary `model_fn`, with the settings that suit it."""
+"""Networks and recipes. Each recipe is a module that `--config` can name, as yours can be."""

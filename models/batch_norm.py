@@ -20,9 +20,9 @@ class FusedBatchNorm(keras.layers.BatchNormalization):
                 inputs, gamma, beta, moving_mean, moving_variance, self.epsilon, is_training=False
             )[0]
         outputs, mean, variance = normalize(inputs, gamma, beta, epsilon=self.epsilon)
-        share = 1 - self.momentum
-        self.moving_mean.assign(moving_mean + share * (mean - moving_mean))
-        self.moving_variance.assign(moving_variance + share * (variance - moving_variance))
+        weight = 1 - self.momentum
+        self.moving_mean.assign(moving_mean + weight * (mean - moving_mean))
+        self.moving_variance.assign(moving_variance + weight * (variance - moving_variance))
         return outputs
 
 

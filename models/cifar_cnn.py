@@ -8,6 +8,11 @@ from tpu_trainer import ModeKeys, TPUEstimatorSpec
 from tpu_trainer.input.augmentation import ShiftFlip
 from tpu_trainer.models import classification
 from tpu_trainer.models.classification import Features, Params
+from tpu_trainer.models.defaults import Defaults, Images
+
+params = {"learning_rate": 1e-3, "precision": "float32"}
+defaults = Defaults(batch_size=32, epochs=25)
+images = Images(size=32, smallest_size=10)
 
 _RATE_DECAY = 1e-6
 
@@ -39,11 +44,12 @@ def augmentation(params: Params) -> ShiftFlip:
 
 def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> TPUEstimatorSpec:
     classification.use_precision(params)
-    images = tf.cast(features["image"], tf.float32)
-    logits = network(params["classes"])(images, training=mode == ModeKeys.TRAIN)
+    pixels = tf.cast(features["image"], tf.float32)
+    logits = network(params["classes"])(pixels, training=mode == ModeKeys.TRAIN)
     if mode != ModeKeys.TRAIN:
         return classification.inference_spec(mode, features, labels, logits)
 
     loss = classification.mean_loss(features, labels, logits)
+    classification.log_accuracy(labels, logits)
     rate = keras.optimizers.schedules.InverseTimeDecay(params["learning_rate"], 1, _RATE_DECAY)
     return classification.training_spec(loss, keras.optimizers.RMSprop(rate))

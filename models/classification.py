@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
-from tpu_trainer import CrossShardOptimizer, ModeKeys, PredictOutput, TPUEstimatorSpec
+from tpu_trainer import CrossShardOptimizer, ModeKeys, PredictOutput, TPUEstimatorSpec, log_scalar
 
 Features = Mapping[str, tf.Tensor]
 Params = Mapping[str, Any]
@@ -29,6 +29,11 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 def mean_loss(features: Features, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """Rows whose `features["weight"]` is 0 only fill a batch."""
     return tf.reduce_mean(cross_entropy(labels, logits) * features.get("weight", 1.0))
+
+
+def log_accuracy(labels: tf.Tensor, logits: tf.Tensor) -> None:
+    """Reports the training batch's, beside its loss."""
+    log_scalar("accuracy", tf.equal(tf.argmax(logits, 1, tf.int32), tf.cast(labels, tf.int32)))
 
 
 def training_spec(loss: tf.Tensor, optimizer: Any, rate: Any = None) -> TPUEstimatorSpec:

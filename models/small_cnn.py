@@ -8,6 +8,11 @@ from tpu_trainer import ModeKeys, TPUEstimatorSpec
 from tpu_trainer.input.augmentation import ShiftFlip
 from tpu_trainer.models import classification
 from tpu_trainer.models.classification import Features, Params
+from tpu_trainer.models.defaults import Defaults, Images
+
+params = {"learning_rate": 3e-3, "precision": "float32"}
+defaults = Defaults(batch_size=64, epochs=10)
+images = Images(size=28, smallest_size=4)
 
 
 def network(classes: int) -> keras.Model:
@@ -37,5 +42,6 @@ def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -
         return classification.inference_spec(mode, features, labels, logits)
 
     loss = classification.mean_loss(features, labels, logits)
+    classification.log_accuracy(labels, logits)
     rate = keras.optimizers.schedules.CosineDecay(params["learning_rate"], params["train_steps"])
     return classification.training_spec(loss, keras.optimizers.Adam(rate))

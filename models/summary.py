@@ -24,7 +24,10 @@ class SummaryHook(v1.train.SessionRunHook):
 
 def summarize(graph: tf.Graph) -> str:
     """Layers are merged by the start of their names until the table is short."""
-    variables = graph.get_collection(v1.GraphKeys.MODEL_VARIABLES)
+    keys = v1.GraphKeys
+    variables = graph.get_collection(keys.MODEL_VARIABLES) or graph.get_collection_ref(
+        keys.TRAINABLE_VARIABLES
+    )
     trainable = set(map(id, graph.get_collection(v1.GraphKeys.TRAINABLE_VARIABLES)))
     paths = [each.op.name.split("/")[:-1] or [each.op.name] for each in variables]
     groupings = [["/".join(path[:depth]) for path in paths] for depth in range(8, 0, -1)]
@@ -33,7 +36,7 @@ def summarize(graph: tf.Graph) -> str:
     short = (names for names in groupings if len(set(names)) <= _MOST_ROWS)
     counts: dict[str, collections.Counter[bool]] = collections.defaultdict(collections.Counter)
     for name, variable in zip(next(short, groupings[-1]), variables, strict=True):
-        counts[name][id(variable) in trainable] += variable.shape.num_elements()
+        counts[name][id(variable) in trainable] += variable.shape.num_elements() or 0
     counts["Total"] = sum(counts.values(), collections.Counter())
     width = max(map(len, counts))
     lines = [f"  {name:<{width}} {n[True]:>12,} {n[False]:>12,}" for name, n in counts.items()]

@@ -10,18 +10,22 @@ from tpu_trainer.estimator.export import (
     TensorServingInputReceiver,
 )
 from tpu_trainer.estimator.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
-from tpu_trainer.estimator.extending import InMemoryEvaluatorHook, add_metrics
+from tpu_trainer.estimator.extenders import InMemoryEvaluatorHook, add_metrics
+from tpu_trainer.estimator.graph.scalars import log_scalar
 from tpu_trainer.estimator.modes import ModeKeys
 from tpu_trainer.estimator.optimizer import CrossShardOptimizer
+from tpu_trainer.estimator.predictor import Predictor
 from tpu_trainer.estimator.run_config import BaseRunConfig, RunConfig
 from tpu_trainer.estimator.running.hooks import Progress, ProgressHook
+from tpu_trainer.estimator.sidecar.evaluator import evaluate_checkpoints
 from tpu_trainer.estimator.specs import EstimatorSpec, TPUEstimatorSpec
 from tpu_trainer.estimator.tpu_config import InputPipelineConfig, TPUConfig
 from tpu_trainer.estimator.tpu_estimator import TPUEstimator
+from tpu_trainer.estimator.train_and_evaluate import EvalSpec, TrainSpec, train_and_evaluate
 from tpu_trainer.estimator.warm_start import WarmStartSettings
-from tpu_trainer.jobs.sidecar import evaluate_checkpoints
-from tpu_trainer.jobs.tf_trainer import TFTrainer
-from tpu_trainer.jobs.train_and_evaluate import EvalSpec, TrainSpec, train_and_evaluate
+from tpu_trainer.experiment.experiment import Experiment
+from tpu_trainer.experiment.recipe import Recipe
+from tpu_trainer.launch.tf_trainer import TFTrainer
 
 __all__ = [
     "BaseRunConfig",
@@ -30,6 +34,7 @@ __all__ = [
     "Estimator",
     "EstimatorSpec",
     "EvalSpec",
+    "Experiment",
     "Exporter",
     "FinalExporter",
     "InMemoryEvaluatorHook",
@@ -37,8 +42,10 @@ __all__ = [
     "LatestExporter",
     "ModeKeys",
     "PredictOutput",
+    "Predictor",
     "Progress",
     "ProgressHook",
+    "Recipe",
     "RunConfig",
     "ServingInputReceiver",
     "TFTrainer",
@@ -55,5 +62,6 @@ __all__ = [
     "early_stopping",
     "evaluate_checkpoints",
     "export",
+    "log_scalar",
     "train_and_evaluate",
 ]

@@ -15,7 +15,7 @@ from tpu_trainer.input.sources import (
     class_folders,
     files,
     image_files,
-    label_sheets,
+    label_csv,
     layout,
     records,
     sample,
@@ -63,7 +63,7 @@ def find_source(
         functools.partial(catalog.recognize, index=index),
         functools.partial(records.recognize, index=index),
         cifar.recognize,
-        functools.partial(label_sheets.recognize, rules=rules),
+        functools.partial(label_csv.recognize, rules=rules),
         functools.partial(class_folders.recognize, rules=rules),
     ]
     for place in _places(data_dir, dataset):
@@ -81,7 +81,7 @@ def check_data_dir(data_dir: str) -> None:
 
 
 def _with_loose_test_images(source: Source, place: str) -> Source:
-    """A test folder that nothing labels is for `predict`."""
+    """Adds an unlabelled test folder to `source`, for `predict`."""
     if source.unlabelled or "test" in source.splits:
         return source
     for name in files.subfolders(place):
@@ -108,6 +108,6 @@ def _places(data_dir: str, dataset: str | None) -> list[str]:
     name = dataset or (inside[0] if len(inside) == 1 else DEFAULT_DATASET)
     if name in inside and not layout.split_of_folder(name):
         places = [os.path.join(data_dir, name), data_dir]
-        # A sheet or records beside a lone folder of images describe that folder.
-        return places[::-1] if label_sheets.sheets_in(data_dir) and not dataset else places
+        # A label CSV beside a lone folder of images describes that folder.
+        return places[::-1] if label_csv.csv_files_in(data_dir) and not dataset else places
     return [data_dir]

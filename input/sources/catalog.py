@@ -8,10 +8,9 @@ import os
 import re
 from typing import Any
 
-from tpu_trainer.common import bucket_errors
+from tpu_trainer.common import bucket_errors, downloads
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger, some_of
-from tpu_trainer.input import downloads
 from tpu_trainer.input.examples import Examples, Source
 from tpu_trainer.input.record_index import RecordIndex
 from tpu_trainer.input.sources import catalog_packages, cifar, files
@@ -24,7 +23,7 @@ _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
 def recognize(place: str, dataset: str | None, index: RecordIndex) -> Source | None:
-    """`place` is a version's folder, or one of those above it."""
+    """Opens a prepared data set. `place` is its version folder, or a folder above that."""
     folder = _prepared_folder(place, _name_in_catalog(dataset).split("/") if dataset else [])
     if folder is None:
         return None

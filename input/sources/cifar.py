@@ -35,7 +35,7 @@ _IMAGE_BYTES = 3 * 32 * 32
 
 
 def canonical_name(dataset: str | None) -> str | None:
-    """ "cifar-10" or "cifar-100", however it is spelt; None for any other data set."""
+    """Normalises a spelling to "cifar-10" or "cifar-100". Any other data set gives None."""
     match = re.fullmatch(r"cifar[-_]?(100?)", (dataset or "").lower())
     return match and f"cifar-{match[1]}"
 

@@ -88,12 +88,12 @@ def _images_by_class(tree: Tree, rules: Rules) -> ImagesByClass:
 
 
 def _class_name(folder_name: str) -> str:
-    """macOS spells an accent as two characters, and other systems as one."""
+    """Normalises to NFC: macOS stores an accented letter as two code points."""
     return unicodedata.normalize("NFC", folder_name)
 
 
 def _nested_classes(images: ImagesByClass) -> dict[str, set[str]]:
-    """The classes whose images are all in subfolders, other than a lone `images`, with those."""
+    """The subfolders of each class that has no images of its own, except a lone `images`."""
     return {
         name: inside
         for name, paths in images.items()
@@ -103,7 +103,7 @@ def _nested_classes(images: ImagesByClass) -> dict[str, set[str]]:
 
 
 def _check_they_are_classes(nested: Mapping[str, set[str]], folder: str) -> None:
-    """A folder of folders may as well be a split, or a data set of its own."""
+    """Warns that a folder of folders is one class, or raises if they look like splits."""
     for names in (nested, *nested.values()):
         splits = {layout.split_in_name(name): name for name in sorted(names)}
         splits.pop(None, None)
@@ -135,7 +135,7 @@ def _left_out(tree: Tree, images: ImagesByClass) -> LeftOut:
 
 
 def _outside(folder: str, split_folders: Sequence[str]) -> LeftOut:
-    """The images beside the splits' folders, and the other folders that hold any."""
+    """The images, and folders of images, that lie outside every split's folder."""
     if folder in split_folders:
         return {}
     paths = (os.path.join(folder, name) for name in files.entries(folder))

@@ -1,6 +1,5 @@
-"""Lists and reads files, locally or in Cloud Storage, passing over hidden ones."""
+"""Lists and reads files, locally or in Cloud Storage, skipping hidden ones."""
 
-import codecs
 import os
 import pathlib
 
@@ -31,7 +30,7 @@ def files_in(folder: str) -> list[str]:
 
 
 def read(path: str) -> bytes:
-    """An `OSError` means that this one file is bad. A bucket's refusal or outage is not one."""
+    """A file's bytes. `OSError` means that this file is bad; a bucket failure is `BucketError`."""
     if storage.is_local(path):  # For a small file, GFile takes as long as decoding does.
         return pathlib.Path(path).read_bytes()
     content = storage.read(path)
@@ -41,14 +40,11 @@ def read(path: str) -> bytes:
 
 
 def read_text(path: str) -> str:
-    """UTF-8, or UTF-16 with its mark, or what Excel writes on Western Windows."""
-    content = read(path)
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+    """Decodes UTF-8, UTF-16 with a byte order mark, or Windows-1252, as Excel may write."""
+    from bs4 import UnicodeDammit  # Slow to import, and few data sets need it.
+
+    decoded = UnicodeDammit(read(path), user_encodings=["utf-8", "windows-1252"])
+    return decoded.unicode_markup or ""
 
 
 def base_name(path: str) -> str:

@@ -22,7 +22,8 @@ _FIRST_SUFFIXES = (
 )  # fmt: skip
 _SUFFIXES = (*_FIRST_SUFFIXES, ".avif", ".pbm", ".pnm", *decoding.HEIF_SUFFIXES)
 _CLUTTER = ("thumbs.db", "desktop.ini")
-# These come by the thousand, or are large, and in a bucket each look is a download.
+# Never sniffed for an image header: they are many or large, and in a bucket each sniff is a
+# download.
 _NOT_WORTH_A_LOOK = re.compile(
     r".*\.(txt|xml|json|jsonl|csv|tsv|md|html|npy|npz|zip|gz|index|meta|pb|pbtxt|tfrec(ords?)?)"
     r"|.*-\d+-of-\d+|.*\.tfevents\..*"
@@ -31,10 +32,11 @@ _MOST_BYTES_TO_FETCH = 2**26
 
 
 class Rules(enum.IntEnum):
-    """Which files are examples. A run keeps to those that it began with, or its splits would move.
+    """Versions of the rule for which files are examples. A run keeps the one it began with.
 
-    `BY_SUFFIX` knows an image by fewer suffixes and by nothing else, and a class folder by the
-    images directly in it.
+    Changing it mid-run would move examples between splits. `BY_SUFFIX`, the older one, recognises
+    an image only by a shorter list of suffixes, and a class folder only by the images directly in
+    it.
     """
 
     BY_SUFFIX = 1
@@ -43,7 +45,7 @@ class Rules(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Tree:
-    """Paths from `folder`, in order of name."""
+    """The files under `folder`, as sorted relative paths."""
 
     folder: str
     images: list[str]
@@ -76,7 +78,7 @@ def survey(folder: str) -> Tree:
 
 
 def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The path from `folder` of each file under it. A link back to a folder above adds nothing."""
+    """Yields the relative path of each file under `folder`. Symlink cycles are not followed."""
     place = os.path.realpath(folder) if storage.is_local(folder) else folder
     for name, is_folder in files.listing(folder).items() if place not in above else ():
         if is_folder:

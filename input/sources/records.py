@@ -18,7 +18,7 @@ from tpu_trainer.input.record_index import RecordIndex
 from tpu_trainer.input.sources import cifar, files, image_files, layout
 
 FORMAT_VERSION = 1
-UNFINISHED = "conversion.unfinished"  # It is there while the files are being given their names.
+UNFINISHED = "conversion.unfinished"  # Exists while a conversion is renaming its files.
 _DESCRIPTION = "dataset.json"
 _NAME = re.compile(r".*(\.tfrec(ords?)?|-\d{5}-of-\d{5})(\.gz|\.gzip)?")
 _KAGGLES_COUNT = re.compile(r".*\d-(\d+)\.tfrec(\.gz)?")  # As in ld_train00-1338.tfrec.
@@ -31,7 +31,8 @@ def is_record_file(name: str) -> bool:
 
 
 def shard_path(folder: str, split: str, index: int = 0, count: int = 1) -> str:
-    return os.path.join(folder, f"{split}{f'-{index:05}-of-{count:05}' * (count > 1)}.tfrecords")
+    suffix = f"-{index:05}-of-{count:05}" if count > 1 else ""
+    return os.path.join(folder, f"{split}{suffix}.tfrecords")
 
 
 def recognize(place: str, dataset: str | None, index: RecordIndex) -> Source | None:
@@ -114,7 +115,7 @@ def _left_out(place: str, used: set[str]) -> LeftOut:
 
 
 def _hold_out_kaggles_files(paths: Sequence[str]) -> dict[str, list[str]]:
-    """The same files on every run and machine, whatever `--seed` says, so that scores compare."""
+    """Holds out the same files on every run, whatever `--seed` is, so scores are comparable."""
     if len(paths) < 2 or not all(_KAGGLES_COUNT.fullmatch(path.lower()) for path in paths):
         return {}
     draw = random.Random(0).random

@@ -1,4 +1,4 @@
-"""Whatever `predict` is pointed at: image files, folders of them, or TFRecords."""
+"""Finds the inputs of `predict`: image files, folders of them, or TFRecords."""
 
 import os
 from collections.abc import Sequence

@@ -1,10 +1,10 @@
 """Pretrained networks: from Hugging Face, from Keras, or a TF-Hub SavedModel."""
 
 import os
-import re
 from collections.abc import Callable
 
 from tpu_trainer import UsageError
+from tpu_trainer.common.hugging_face import is_hub_name
 from tpu_trainer.models.backbones import hugging_face, keras_application, saved_model
 from tpu_trainer.models.backbones.base import Backbone, Description
 
@@ -28,8 +28,7 @@ def describe(name: str, architecture: str) -> Description:
         return {"kind": "saved_model", "source": os.path.abspath(name)}
     if os.path.isfile(os.path.join(name, "config.json")):
         return hugging_face.describe(os.path.abspath(name))
-    is_a_path = os.path.exists(name) or name.lower().endswith((".h5", ".hdf5", ".keras"))
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_a_path:
+    if is_hub_name(name) and not name.lower().endswith((".h5", ".hdf5", ".keras")):
         return hugging_face.describe(name)
     raise UsageError(
         "--backbone must be a Hugging Face ResNet (owner/name, or its folder), a Keras .h5 file, "

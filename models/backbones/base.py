@@ -1,9 +1,10 @@
 """What every pretrained network offers."""
 
 import abc
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import keras
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 from numpy.typing import NDArray
@@ -22,6 +23,10 @@ class Backbone(abc.ABC):
     @abc.abstractmethod
     def pretrained(self) -> Iterable[tuple[tf.Variable, NDArray[Any]]]:
         """The values that its variables' own initializers do not give."""
+
+    def with_head(self, head: keras.Layer) -> Callable[[tf.Tensor], tf.Tensor]:
+        """The whole network, for inference. With a Keras backbone it is one Keras model."""
+        return lambda images: head(self(images, training=False))
 
     def scaffold(self) -> v1.train.Scaffold:
         """Loads the pretrained weights when there is no checkpoint."""

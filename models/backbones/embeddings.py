@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_trainer import TPUEstimator, TPUEstimatorSpec
-from tpu_trainer.checkpoints import files, finishing
+from tpu_trainer.checkpoints import bundle, finished_marker
 from tpu_trainer.common import storage
 from tpu_trainer.common.log import logger
 from tpu_trainer.estimator.specs import Hook
@@ -36,9 +36,11 @@ def model_fn(features: Features, mode: str, params: Params) -> TPUEstimatorSpec:
 
 def save_backbone(trainer: TPUEstimator, frame: Framing, hooks: Sequence[Hook] = ()) -> None:
     """Writes the checkpoint of step 0, so that features are those of the run's own weights."""
-    if trainer.workers.from_chief(trainer.latest_checkpoint) is None:
+    if trainer.workers.broadcast_from_chief(trainer.latest_checkpoint) is None:
         trainer.train(batches.blank_input_fn(frame.size), [*hooks, _StopAtOnce()])
-        trainer.workers.from_chief(lambda: finishing.note_started(trainer.model_dir))
+        trainer.workers.broadcast_from_chief(
+            lambda: finished_marker.note_started(trainer.model_dir)
+        )
 
 
 class _StopAtOnce(Hook):
@@ -77,7 +79,7 @@ class EmbeddingCache:
         """Of the backbone's weights, which its name and its path do not fix."""
         checkpoint = self._checkpoint or self._estimator.latest_checkpoint()
         assert checkpoint is not None
-        with files.readable(checkpoint) as source:
+        with bundle.readable(checkpoint) as source:
             reader = tf.train.load_checkpoint(source)
             names = sorted(reader.get_variable_to_shape_map())
             own = (name for name in names if not name.startswith(_NOT_THE_BACKBONES))

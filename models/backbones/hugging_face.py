@@ -1,8 +1,5 @@
 """A ResNet in Hugging Face's format, such as `microsoft/resnet-50`, with no need of PyTorch."""
 
-import json
-import os
-import pathlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +9,7 @@ import tensorflow.compat.v1 as v1
 from numpy.typing import NDArray
 
 from tpu_trainer import UsageError
-from tpu_trainer.common import storage
-from tpu_trainer.input import downloads
+from tpu_trainer.common.hugging_face import ModelFiles
 from tpu_trainer.models.backbones.base import Backbone, Description
 
 # What a configuration leaves out is ResNet-50's, so that one needs no download to be described.
@@ -35,14 +31,14 @@ _EPSILON = 1e-5
 def describe(source: str) -> Description:
     given: dict[str, Any] = {}
     if source != _RESNET_50_NAME:
-        given = _read_json(source, "config.json")
+        given = _files(source).read_json("config.json")
         found = given.get("model_type"), given.get("hidden_act", "relu")
         if found != ("resnet", "relu"):
             raise UsageError(
                 f"A Hugging Face backbone must be a ResNet for transformers, such as "
                 f"{_RESNET_50_NAME}; the model_type of {source} is {found[0]!r}. Choose another."
             )
-        given |= _read_json(source, "preprocessor_config.json")
+        given |= _files(source).read_json("preprocessor_config.json")
     settings = {key: given.get(key, default) for key, default in _RESNET_50.items()}
     return {"kind": "hugging_face", "source": source, "crop": settings.pop("crop_pct"), **settings}
 
@@ -105,7 +101,7 @@ class ResNet(Backbone):
     def pretrained(self) -> Iterator[tuple[tf.Variable, NDArray[Any]]]:
         import safetensors.numpy
 
-        path = _fetch(self._description["source"], "model.safetensors")
+        path = _files(self._description["source"]).path("model.safetensors")
         try:
             stored = safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, TypeError) as error:
@@ -150,29 +146,5 @@ class ResNet(Backbone):
         return made
 
 
-def _read_json(source: str, name: str) -> dict[str, Any]:
-    path = _fetch(source, name)
-    try:
-        return dict(json.loads(pathlib.Path(path).read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"{path} must be a JSON object; {error}. Download it again.") from None
-
-
-def _fetch(source: str, name: str) -> str:
-    """The path of one of the model's files. It is downloaded only if it is not in the cache."""
-    if os.path.isabs(source):
-        if not os.path.isfile(path := os.path.join(source, name)):
-            raise UsageError(f"A Hugging Face model's folder must have {name}; {source} has none.")
-        return path
-    import huggingface_hub
-
-    cached = huggingface_hub.try_to_load_from_cache(source, name)
-    try:
-        return cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(source, name)
-    except Exception as error:  # Its HTTP libraries have no class in common.
-        raise downloads.failure(
-            error,
-            f"{name} of {source} could not be downloaded from Hugging Face "
-            f"({storage.reason(error)}).",
-            "Check the name and your access, or pass a folder that holds the model as --backbone.",
-        ) from None
+def _files(source: str) -> ModelFiles:
+    return ModelFiles(source, "--backbone")

@@ -6,8 +6,7 @@ import keras
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tpu_trainer.common import storage, tf_internals
-from tpu_trainer.input import downloads
+from tpu_trainer.common import downloads, storage, tf_internals
 from tpu_trainer.models.backbones.base import Backbone, Description, freeze
 
 _ARCHITECTURES = {
@@ -27,6 +26,11 @@ class Application(Backbone):
     def __call__(self, images: tf.Tensor, training: bool) -> tf.Tensor:
         pooled = self._network(self._normalize(tf.cast(images, tf.float32)), training=training)
         return tf.cast(pooled, tf.float32)
+
+    def with_head(self, head: keras.Layer) -> keras.Model:
+        images = keras.Input([None, None, 3], name="image")
+        logits = head(self._network(self._normalize(images)))
+        return keras.Model(images, logits, name=f"{self._name}_classifier")
 
     def pretrained(self) -> list[tuple[tf.Variable, NDArray[Any]]]:
         if self._source == "none":

@@ -35,7 +35,7 @@ class Residual(keras.Layer):
         self.steps: list[keras.Layer] = []
         for index, (width, size) in enumerate(plan):
             if index or leading_norm:
-                self.steps += [norm(f"norm_{index}"), keras.layers.Activation(tf.nn.relu)]
+                self.steps += [norm(f"norm_{index}"), keras.layers.Activation("relu")]
             step = stride if index == strided else 1
             self.steps.append(convolution(width, size, step, f"conv_{index}"))
 

@@ -29,6 +29,13 @@ def test_a_pod_trains_evaluates_and_predicts_as_one_cpu_does(tmp_path, folder, h
     pod.check_tour(coordinator.output, tmp_path, folder)
 
 
+def test_collectives_and_split_models_span_the_hosts(tmp_path, hosts):
+    arguments = pod.split_models, hosts.master, tmp_path
+    coordinator = Child(tmp_path / "log", pod.on_simulated_cores, *arguments)
+    assert coordinator.status() == 0, coordinator.output
+    assert "2 replicas on 4 TPU cores of 2 hosts" in coordinator.output
+
+
 @pytest.mark.parametrize("input_fn", [trainers.shuffled, pod.shared_out])
 def test_a_signal_ends_the_call_and_the_run_continues_exactly(tmp_path, hosts, input_fn):
     def start(name, max_steps):

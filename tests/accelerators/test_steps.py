@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 from simulators import devices
 from support import regression, toy
 from tpu_trainer import CrossShardOptimizer, TPUEstimatorSpec
-from tpu_trainer.estimator.running.health import NanError
+from tpu_trainer.estimator.running.nan_check import NanError
 
 pytestmark = pytest.mark.runs_on("TPU", "GPU")
 

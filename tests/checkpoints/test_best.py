@@ -12,8 +12,8 @@ from support.bucket_programs import receiver_fn
 from support.foreign import checkpoints_in, copy_checkpoint, put, state_of
 from support.forking import Child
 from tpu_trainer import checkpoints, evaluate_checkpoints
-from tpu_trainer.jobs.best import BestCheckpoint
-from tpu_trainer.jobs.records import Results
+from tpu_trainer.estimator.sidecar.best_checkpoint import BestCheckpoint
+from tpu_trainer.estimator.sidecar.results import Results
 
 
 def keeper(folder):

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from support import toy
 from tpu_trainer import checkpoints, checkpoints_iterator
-from tpu_trainer.checkpoints import files, listing
+from tpu_trainer.checkpoints import bundle, state_file
 from tpu_trainer.common.errors import TrainerError
 
 DATA = "data-00000-of-00001"
@@ -49,9 +49,9 @@ def test_any_change_to_a_tensor_or_the_index_is_noticed(folder):
         whole = path.read_bytes()
         at = rng.randrange(len(whole) - 90 * (path.suffix == ".index"))  # Its end is padding.
         flip(path, at) if rng.random() < 0.5 else path.write_bytes(whole[:at])
-        assert files.damage_of(prefix), (path, at)
+        assert bundle.damage_of(prefix), (path, at)
         path.write_bytes(whole)
-    assert files.damage_of(prefix) is None
+    assert bundle.damage_of(prefix) is None
 
 
 def test_with_every_checkpoint_damaged_nothing_starts_again_or_moves(folder):
@@ -89,8 +89,8 @@ def test_any_list_leads_to_a_whole_checkpoint_in_the_folder(folder):
         (folder / "checkpoint").write_bytes(
             text[:at] + rng.randbytes(rng.randrange(3)) + text[at + rng.randrange(30) :]
         )
-        latest, _ = checkpoints.choosing.survey(str(folder))
-        assert latest in files.numbered_in(str(folder)), listing.named_in_list(str(folder))
+        latest, _ = checkpoints.latest.survey(str(folder))
+        assert latest in bundle.numbered_in(str(folder)), state_file.named_in_list(str(folder))
 
 
 def test_the_iterator_passes_over_a_damaged_checkpoint(folder):

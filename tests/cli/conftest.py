@@ -1,17 +1,14 @@
 import json
-import os
 
 import pytest
 
 from support.images import write_folders
-from tpu_trainer.cli import main, startup
+from tpu_trainer.cli import main
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
+def command(capsys):
     """Runs `tpu-trainer` in this process. Returns its last line, or its complaint."""
-    monkeypatch.setattr(startup, "load_tensorflow", lambda *_: None)  # It is loaded already.
-    monkeypatch.setattr(os, "environ", os.environ.copy())
 
     def run(*arguments, status=0):
         capsys.readouterr()

@@ -3,11 +3,11 @@ import random
 import pytest
 
 from support.processes import run_python
-from tpu_trainer.cli import main, parsing
+from tpu_trainer.bootstrap.options import parse_step_range
+from tpu_trainer.cli import main, parser
 from tpu_trainer.cli.commands import COMMANDS
-from tpu_trainer.cli.flags import define_flags
+from tpu_trainer.cli.flags import FLAGS
 from tpu_trainer.common.errors import UsageError
-from tpu_trainer.common.step_range import parse_step_range
 
 
 def test_the_2018_scripts_flags_keep_their_names():
@@ -18,12 +18,10 @@ def test_the_2018_scripts_flags_keep_their_names():
         "steps_per_eval": 4,
     }  # fmt: skip
     for spell in (str, lambda name: name.replace("_", "-")):
-        command, flags, _ = parsing.parse(
-            [f"--{spell(name)}={value}" for name, value in given.items()]
-        )
-        assert command is COMMANDS["eval"]
-        assert {name: flags[name].value for name in given} == given
-    assert parsing.parse(["--no-use-tpu"])[0] is COMMANDS["train_and_eval"]
+        call = parser.parse([f"--{spell(name)}={value}" for name, value in given.items()])
+        assert call.command is COMMANDS["eval"]
+        assert call.config.given_values() | {"mode": call.flags.mode} == given
+    assert parser.parse(["--no-use-tpu"])[0] is COMMANDS["train_and_eval"]
 
 
 @pytest.mark.parametrize(
@@ -52,13 +50,13 @@ def test_a_wrong_command_line_gets_one_line_and_status_2(capsys, arguments, mess
 
 
 def test_ray_sgds_flags_and_predicts_paths():
-    flags = parsing.parse(
+    flags = parser.parse(
         ["-n", "2", "--batch-size", "64", "--smoke-test", "--augment-data", "--use-gpu"]
-    ).flags
+    ).config
     assert (flags.num_replicas, flags.train_batch_size, flags.smoke_test) == (2, 64, True)
-    assert parsing.split_off_program(["run", "-n", "2", "x.py", "-n"])[1] == ["x.py", "-n"]
-    assert parsing.parse(["predict", "a", "--model_dir=m", "train"]).paths == ["a", "train"]
-    assert parsing.parse(["--mode=predict", "a"]).paths == ["a"]
+    assert parser.split_off_program(["run", "-n", "2", "x.py", "-n"])[1] == ["x.py", "-n"]
+    assert parser.parse(["predict", "a", "--model_dir=m", "train"]).paths == ["a", "train"]
+    assert parser.parse(["--mode=predict", "a"]).paths == ["a"]
 
 
 def test_any_step_range_is_parsed_or_refused():
@@ -73,7 +71,7 @@ def test_any_step_range_is_parsed_or_refused():
 
 
 def test_any_command_line_is_parsed_or_refused():
-    rng, names = random.Random(0), list(define_flags()[0])
+    rng, names = random.Random(0), list(FLAGS)
     values = ["", "0", "-1", "7", "1e3", "true", "inf", "é", "a b", "9" * 30, "--", "train"]
     words = [*" ".join(COMMANDS).split(), "-", "--", "--=", "-x"]
     outcomes = set()
@@ -82,7 +80,7 @@ def test_any_command_line_is_parsed_or_refused():
         arguments += rng.sample(words, rng.randint(0, 2))
         try:
             outcomes.add(
-                parsing.parse(rng.sample(arguments, len(arguments)))[0] in COMMANDS.values()
+                parser.parse(rng.sample(arguments, len(arguments)))[0] in COMMANDS.values()
             )
         except UsageError:
             outcomes.add("refused")
@@ -97,4 +95,4 @@ def test_help_loads_no_tensorflow_and_defines_no_global_flags():
         assert main(["--help"]) == 0
         assert "tensorflow" not in sys.modules and "model_dir" not in flags.FLAGS
     """)
-    assert all(f"--{name}" in done.stdout for name in define_flags()[0])
+    assert all(f"--{name}" in done.stdout for name in FLAGS)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from support.images import COLORS, write_folders
 from tpu_trainer import UsageError
-from tpu_trainer.cli.recipe_run import check_same_classes
+from tpu_trainer.experiment.images.image_set import check_same_classes
 from tpu_trainer.input.sources import catalog
 
 
@@ -158,7 +158,7 @@ def test_a_best_checkpoint_that_training_has_outdone_is_noticed(train, on_run, l
 def test_with_no_run_json_nothing_is_guessed_or_downloaded(train, on_run, recipe, run):
     trained = train("--train_steps=1")
     (run / "run.json").unlink()
-    for verb in ("eval", "predict", "export", "report", "train", "train_and_eval"):
+    for verb in ("eval", "predict", "export", "train", "train_and_eval"):
         assert "run.json" in on_run(verb, status=2)
     for flag in ("--eval_once", "--checkpoint=1", "--config=small-cnn"):
         assert "run.json" in on_run("eval", flag, status=2)

@@ -2,16 +2,19 @@ import json
 import random
 
 import pytest
+import tensorflow.compat.v1 as tf
 
-from tpu_trainer import RunConfig, UnsupportedError, UsageError
-from tpu_trainer.machine import cluster
+from support import toy
+from tpu_trainer import RunConfig, TPUEstimator, UnsupportedError, UsageError
+from tpu_trainer.bootstrap import cluster
 
 JOBS = {"worker": ["b:2", "c:3"], "chief": ["a:1"], "evaluator": ["d:4"]}
+CHIEF = {"type": "chief", "index": 0}
 
 
 @pytest.mark.parametrize(
     ("kind", "index", "expected"),
-    [("chief", 0, (True, 0, 3)), ("worker", 1, (False, 2, 3)), ("evaluator", 0, (False, 0, 0))],
+    [("chief", 0, (True, 0, 3)), ("worker", 1, (False, 3, 3)), ("evaluator", 0, (False, None, 0))],
 )
 def test_the_config_knows_its_task(monkeypatch, kind, index, expected):
     given = {"cluster": JOBS, "task": {"type": kind, "index": index}, "model_dir": "there"}
@@ -21,9 +24,29 @@ def test_the_config_knows_its_task(monkeypatch, kind, index, expected):
     assert (config.task_type, config.task_id, config.model_dir) == (kind, index, "there")
 
 
-def test_parameter_servers_are_refused_by_name():
-    with pytest.raises(UnsupportedError, match="Parameter servers"):
-        cluster.parse(json.dumps({"cluster": JOBS | {"ps": ["e:5"]}, "task": {"type": "chief"}}))
+def test_a_tasks_own_address_is_not_taken_for_a_tpu(monkeypatch, tmp_path, folder):
+    jobs = {"chief": ["localhost:1"], "ps": ["localhost:2"]}
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": jobs, "task": CHIEF}))
+    estimator = toy.estimator(tmp_path / "run", shards=2).train(toy.forever, max_steps=12)
+    assert estimator.config.master == "grpc://localhost:1"
+    toy.assert_same_weights(estimator, toy.estimator(folder))
+
+
+def test_a_config_of_several_workers_does_not_train_alone(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setenv("TF_CONFIG", json.dumps({"cluster": JOBS, "task": CHIEF}))
+        config = RunConfig(model_dir=tmp_path)
+    with pytest.raises(UsageError, match="made for 3 workers"):
+        TPUEstimator(toy.classifier(), config=config).train(toy.forever)
+
+
+def test_sync_replicas_optimizer_is_refused_by_name(tmp_path):
+    def optimize(loss):
+        optimizer = tf.train.SyncReplicasOptimizer(tf.train.GradientDescentOptimizer(0.1), 1)
+        return optimizer.minimize(loss, tf.train.get_global_step())
+
+    with pytest.raises(UnsupportedError, match="SyncReplicasOptimizer"):
+        toy.estimator(tmp_path, toy.classifier(optimize=optimize)).train(toy.forever, steps=1)
 
 
 def test_any_text_gives_a_place_in_the_cluster_or_is_refused():

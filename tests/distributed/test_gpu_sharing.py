@@ -6,9 +6,9 @@ import os
 import pytest
 
 from tpu_trainer import checkpoints
-from tpu_trainer.checkpoints import finishing
-from tpu_trainer.cli import parsing, startup
-from tpu_trainer.machine import gpus
+from tpu_trainer.bootstrap import gpus
+from tpu_trainer.checkpoints import finished_marker
+from tpu_trainer.cli import parser, startup
 
 HERE = ["localhost:1", "127.0.0.1:2"]
 APART = ["a.invalid:1", "b.invalid:1"]
@@ -49,9 +49,7 @@ def test_commands_that_read_a_run_leave_the_gpus_to_its_trainer(monkeypatch, tmp
         return [
             line
             for line in ("train", "eval", "eval --eval_once", "predict")
-            if startup.trainer_needs_gpus(
-                *parsing.parse([*line.split(), f"--model_dir={tmp_path}"])[:2]
-            )
+            if startup.trainer_needs_gpus(parser.parse([*line.split(), f"--model_dir={tmp_path}"]))
         ]
 
     assert on_the_cpu() == ["eval"]
@@ -60,5 +58,5 @@ def test_commands_that_read_a_run_leave_the_gpus_to_its_trainer(monkeypatch, tmp
         with monkeypatch.context() as chosen:
             chosen.setenv("CUDA_VISIBLE_DEVICES", "1")
             assert on_the_cpu() == []
-    finishing.note_finished(str(tmp_path), 10, early=False)
+    finished_marker.note_finished(str(tmp_path), 10, early=False)
     assert on_the_cpu() == []

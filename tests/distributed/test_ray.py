@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import on_ray, processes, toy
+from support import line_oracle, on_ray, processes, toy
 
 ISOLATED = [
     *("unshare", "-n", "-p", "-f", "--kill-child", "--mount-proc"),
@@ -42,9 +42,30 @@ def test_a_recipes_metrics_reach_ray_tune(isolated, tmp_path):
     assert json.loads((tmp_path / "demo" / "run.json").read_text())["workers"] == 2
 
 
+def test_an_experiment_trains_a_users_recipe_on_two_workers(isolated, tmp_path):
+    code = (
+        "import sys, tpu_trainer\n"
+        "experiment = tpu_trainer.Experiment('support.line_recipe', model_dir=sys.argv[1])\n"
+        "settings = dict(params={'learning_rate': 0.05}, train_steps=6, batch_size=8)\n"
+        "print(experiment.train(address='local', num_replicas=2, **settings)['workers'])"
+    )
+    assert isolated(sys.executable, "-c", code, tmp_path).stdout == "2\n"
+    assert line_oracle.weights(tmp_path) == line_oracle.trained_by_numpy(6, rate=0.05)
+
+
 def test_tf_trainer_on_two_workers_gives_what_keras_does(isolated, tmp_path):
     isolated(*PROGRAM, "keras_on_two_workers", tmp_path)
     assert (tmp_path / "saved" / "model.ckpt-5.index").exists()
+
+
+def test_rays_old_import_path_trains_a_tf_keras_model_on_two_workers(isolated, tmp_path):
+    program = ["-m", "support.on_ray", "old_path_on_two_workers", tmp_path]
+    isolated(*processes.TPU_TRAINER, "run", *program)
+    assert (tmp_path / "saved" / "model.ckpt-4.index").exists()
+
+
+def test_tf_trainer_takes_a_tf_keras_model(tmp_path):
+    on_ray.check_against_keras(tmp_path, 1, on_ray.make_tf_keras_model)
 
 
 def test_tf_trainer_in_this_process_does_too(tmp_path):

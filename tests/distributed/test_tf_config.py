@@ -8,10 +8,11 @@ import subprocess
 import psutil
 import pytest
 
-from support import processes, toy, trainers, workers
+from support import line_oracle, processes, toy, trainers, workers
 from support.forking import wait_for
 from support.images import write_folders
 from tpu_trainer import checkpoints
+from tpu_trainer.estimator.sidecar.results import Results
 
 
 def finish(tasks):
@@ -33,6 +34,15 @@ def test_two_workers_are_one_at_the_same_global_batch(tmp_path, folder):
     assert len(list((tmp_path / "shared").glob("events.*"))) == 1
 
 
+@pytest.mark.parametrize("program", [workers.talk_between_replicas, workers.split_a_model])
+def test_every_collective_and_a_split_model_span_two_workers(tmp_path, program):
+    finish(workers.start(tmp_path, program, tmp_path))  # They compare with NumPy and a Session.
+
+
+def test_a_worker_that_exits_first_does_not_fail_one_that_has_finished(tmp_path):
+    finish(workers.start(tmp_path, workers.leave_during_the_last_barrier))
+
+
 def test_train_and_evaluate_with_a_chief_a_worker_and_an_evaluator(tmp_path, folder):
     run, roles = tmp_path / "plain", ("chief", "worker", "evaluator")
     tasks = workers.start(tmp_path, workers.plain_train_and_evaluate, run, roles=roles)
@@ -43,6 +53,27 @@ def test_train_and_evaluate_with_a_chief_a_worker_and_an_evaluator(tmp_path, fol
         [],
         ["0", "6", "12"],
     ]
+
+
+def test_workers_train_without_their_parameter_server(tmp_path, folder):
+    run, roles = tmp_path / "shared", ("master", "worker", "ps")
+    finish(tasks := workers.start(tmp_path, workers.with_parameter_servers, run, roles=roles))
+    saved = toy.saved(toy.estimator(run))
+    assert saved.pop("seen") == 3 * toy.Y[::8].sum()  # Each batch's first label, in three epochs.
+    toy.assert_same_weights(saved, toy.estimator(folder))
+    for task in tasks[:2]:
+        assert "each would have its own seen" in task.output
+        assert "the 2 workers train synchronously" in task.output and "went on" in task.output
+    assert "nothing to do" in tasks[2].output and "went on" not in tasks[2].output
+
+
+def test_a_users_recipe_trains_in_stages_and_continues_its_input_on_two_workers(tmp_path):
+    finish(tasks := workers.start(tmp_path, workers.fit_a_line, tmp_path / "run"))
+    assert line_oracle.weights(tmp_path / "run") == line_oracle.trained_by_numpy(13)
+    for task in tasks:
+        scores = json.loads(re.search(r"scores (.*)", task.output)[1])
+        assert line_oracle.some(scores) == line_oracle.scored_by_numpy(tmp_path / "run", 23)
+    assert list(Results(str(tmp_path / "run" / "eval")).by_step()) == [4, 8, 10, 12, 13]
 
 
 def test_sparse_gradients_of_any_length_stay_sparse_between_workers(tmp_path):

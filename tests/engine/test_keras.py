@@ -122,3 +122,18 @@ def test_synchronized_batch_norm_on_replicas_is_batch_norm_on_the_whole_batch(tm
         for n in (1, 4)
     )
     toy.assert_same_weights(four, one, 1e-4)
+
+
+def test_equality_is_of_elements_in_a_keras_layer_and_of_objects_outside(tmp_path):
+    class Padding(keras.layers.Layer):
+        def call(self, ids):
+            return tf.cast(ids == 0, tf.int32) + 2 * tf.cast(ids != 1, tf.int32)
+
+    def model_fn(features, mode, params):
+        assert (features == 0) is False
+        return TPUEstimatorSpec(mode, Padding()(features))
+
+    rows = toy.estimator(tmp_path, model_fn).predict(
+        lambda params: tf.data.Dataset.range(3).batch(3)
+    )
+    assert list(rows) == [3, 0, 2]

@@ -7,9 +7,9 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from tpu_trainer.engine import Trace, overlap
-from tpu_trainer.engine.passes import ordering
-from tpu_trainer.engine.program import reading
-from tpu_trainer.engine.program.model import Ref
+from tpu_trainer.engine.ir import graph_reader
+from tpu_trainer.engine.ir.program import Ref
+from tpu_trainer.engine.passes import control_deps
 
 
 def traced(advance):
@@ -19,11 +19,11 @@ def traced(advance):
         step = tf.train.create_global_step()
         runs = tf.get_variable("runs", initializer=tf.constant(0, tf.int64))
         train_op = tf.group(advance(step, runs.assign_add(1) + 0))
-        program = reading.read_graph([], [train_op])
+        program = graph_reader.read_graph([], [train_op])
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
             steps = [0] + [session.run(train_op) or session.run(step) for _ in range(12)]
-    ordering.order(program)
+    control_deps.order(program)
     moved = max(after - before for before, after in itertools.pairwise(steps))
     return overlap.stride_of(program, Ref.of(step.handle)), moved
 

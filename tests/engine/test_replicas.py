@@ -10,7 +10,6 @@ from tpu_trainer import (
     CrossShardOptimizer,
     InputPipelineConfig,
     TPUEstimatorSpec,
-    UnsupportedError,
     UsageError,
     devices,
 )
@@ -195,14 +194,7 @@ def summing_in_a_loop(folder):
     return toy.estimator(folder, toy.classifier(optimize=optimize), shards=2)
 
 
-@pytest.mark.runs_on("CPU", "GPU")
-def test_a_sum_in_a_while_loop_is_refused_by_name(tmp_path):
-    with pytest.raises(UnsupportedError, match=r"inside a loop.*my_loop"):
-        summing_in_a_loop(tmp_path).train(toy.forever, steps=1)
-
-
-@pytest.mark.runs_on("TPU")
-def test_a_tpu_sums_in_a_while_loop(tmp_path, reference):
+def test_a_sum_in_a_while_loop(tmp_path, reference):
     toy.assert_same_weights(summing_in_a_loop(tmp_path).train(toy.forever, steps=13), reference)
 
 

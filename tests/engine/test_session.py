@@ -44,6 +44,13 @@ def test_a_feed_replaces_a_tensor_and_what_only_it_needed():
         assert session.run(counter) == 0
 
 
+def test_a_ragged_tensor_can_be_fed():
+    with session_for() as session:
+        rows = tf.ragged.placeholder(tf.int32, 2, [])
+        value = tf.ragged.constant_value([[[1], []], [[2, 3]]])
+        assert session.run(rows + 1, {rows: value}).to_list() == [[[2], []], [[3, 4]]]
+
+
 def test_wrong_feeds_are_named():
     with session_for() as session:
         pair = tf.placeholder(tf.float32, [2], name="pair")
@@ -84,5 +91,5 @@ def test_sessions_do_not_share_tables():
 def test_a_sum_outside_the_step_is_refused():
     with session_for(Workspace(devices.tpu_or_fallback(None, 2))) as session:
         total = tf.tpu.cross_replica_sum(tf.constant(1.0), [[0, 1]])
-        with pytest.raises(UnsupportedError, match="only as part of the step"):
+        with pytest.raises(UnsupportedError, match="only as part of the replicas' step"):
             session.run(total)

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from support import toy
 from tpu_trainer import ProgressHook, devices
 from tpu_trainer.common import garbage
-from tpu_trainer.engine import cost, tuning
+from tpu_trainer.engine.cpu import cost, tuning
 
 
 def wide(features, mode):
@@ -35,7 +35,7 @@ def test_only_small_steps_are_unthreaded(side, unthreaded):
     with tf.Graph().as_default():
         square = tf.placeholder(tf.float32, [side, side])
         ops = [tf.matmul(square, square).op]
-    assert tuning.choose(devices.best_local_device(), ops, True).unthreaded == unthreaded
+    assert tuning.choose_tuning(devices.best_local_device(), ops, True).unthreaded == unthreaded
 
 
 def test_an_unthreaded_step_matches_a_session_and_sees_its_input_end(tmp_path):
@@ -93,7 +93,9 @@ def test_a_users_variables_win(monkeypatch, variable):
         ops = [tf.tanh(tf.placeholder(tf.float32, [10**4, 10**4])).op]
     if variable:
         monkeypatch.setenv(variable, "1")
-    assert bool(tuning.choose(devices.best_local_device(), ops, True).fused) == (not variable)
+    assert bool(tuning.choose_tuning(devices.best_local_device(), ops, True).fused) == (
+        not variable
+    )
 
 
 def test_the_next_call_reuses_the_code_and_the_live_variables(tmp_path, monkeypatch):

@@ -30,7 +30,9 @@ def model_fn(features, params):
     ("make", "error", "message"),
     [
         (lambda: TPUConfig(num_shards=0), UsageError, "num_shards must be positive; received 0"),
-        (lambda: TPUConfig(num_cores_per_replica=2), UnsupportedError, "Model parallelism"),
+        (lambda: TPUConfig(num_cores_per_replica=3), UsageError, "one of .*; received 3"),
+        (lambda: TPUConfig(input_partition_dims=[[1, 2]]), UsageError, "needs num_cores_per"),
+        (lambda: TPUConfig(experimental_feed_hook=print), UnsupportedError, "feed"),
         (
             lambda: RunConfig(save_checkpoints_steps=1, save_checkpoints_secs=2),
             UsageError,

@@ -1,11 +1,18 @@
 """Evaluation, prediction and export."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from support import toy
-from tpu_trainer import InputPipelineConfig, TensorServingInputReceiver
+from tpu_trainer import (
+    CrossShardOptimizer,
+    InputPipelineConfig,
+    TensorServingInputReceiver,
+    UnsupportedError,
+    export,
+)
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +45,20 @@ def test_evaluation_stops_after_its_steps(trained, logits):
     assert results["accuracy"] == pytest.approx(np.mean(logits[:48].argmax(1) == toy.Y[:48]))
 
 
+@pytest.mark.parametrize(("shards", "steps", "rows"), [(3, 2, 24), (3, 9, 60), (1, None, 60)])
+def test_metrics_of_consecutive_batches_may_use_their_static_size(
+    trained, caplog, shards, steps, rows
+):
+    def row_by_row(labels):
+        return {"mean": tf.compat.v1.metrics.mean(tf.unstack(labels))}
+
+    model_fn = toy.classifier(extra=lambda labels, **_: {"eval_metrics": (row_by_row, [labels])})
+    tpu = {"per_host_input_for_training": InputPipelineConfig.PER_HOST_V2}
+    estimator = toy.estimator(trained.model_dir, model_fn, shards=shards, batch=12, tpu=tpu)
+    assert estimator.evaluate(toy.once, steps)["mean"] == pytest.approx(toy.Y[:rows].mean())
+    assert ("ended after 5 of 9 steps" in caplog.text) == (steps == 9)
+
+
 @pytest.mark.parametrize("shards", [None, 8])
 def test_predictions_come_in_order_with_a_short_last_batch(trained, logits, shards):
     def input_fn(params):
@@ -56,3 +77,15 @@ def test_an_export_loads_and_agrees(trained, logits, tmp_path):
     loaded = tf.saved_model.load(path.decode())
     served = loaded.signatures["serving_default"](x=tf.constant(toy.X))
     np.testing.assert_allclose(served["logits"], logits, atol=1e-5)
+
+
+def test_an_export_for_training_refuses_updates_that_a_session_would_skip(tmp_path):
+    def optimize(loss):
+        return CrossShardOptimizer(keras.optimizers.SGD(0.1)).minimize(loss)
+
+    estimator = toy.estimator(tmp_path, toy.classifier(optimize=optimize))
+    examples = export.build_raw_supervised_input_receiver_fn(tf.constant(toy.X), tf.constant(toy.Y))
+    estimator.train(toy.forever, steps=1)
+    with pytest.raises(UnsupportedError, match="may not update Keras 3's variables"):
+        estimator.export_saved_model(tmp_path / "exports", examples, experimental_mode="train")
+    assert not (tmp_path / "exports").exists()

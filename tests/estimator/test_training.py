@@ -143,3 +143,28 @@ def test_a_dynamic_shape_is_refused_under_the_tpus_rules(tmp_path):
 
     with pytest.raises(UsageError, match=r"static shape.*drop_remainder=True"):
         toy.estimator(tmp_path, shards=1).train(input_fn, steps=1)
+
+
+@pytest.mark.runs_on("CPU")
+def test_a_loss_that_prints_does_so_once_a_step(tmp_path, capfd):
+    model_fn = toy.classifier()
+
+    def printing(features, labels, mode, params):
+        spec = model_fn(features, labels, mode, params)
+        return spec._replace(loss=tf.compat.v1.Print(spec.loss, [spec.loss], "the loss is"))
+
+    toy.estimator(tmp_path, printing).train(toy.forever, steps=3)
+    assert capfd.readouterr().err.count("the loss is[") == 3
+
+
+def test_max_steps_counts_from_a_checkpoint_of_objects(tmp_path):
+    def saving_objects(**_):
+        objects = {f"v{n}": each for n, each in enumerate(tf.global_variables())}
+        return {
+            "scaffold_fn": lambda: tf.train.Scaffold(saver=tf.compat.v2.train.Checkpoint(**objects))
+        }
+
+    estimator = toy.estimator(tmp_path, toy.classifier(extra=saving_objects))
+    for most, reached in ((3, 3), (2, 3), (7, 7)):
+        estimator.train(toy.forever, max_steps=most)
+        assert estimator.latest_checkpoint().endswith(f"-{reached}")

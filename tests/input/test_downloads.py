@@ -14,8 +14,8 @@ from simulators.bucket import Bucket
 from support.images import encoded, noise
 from support.processes import free_addresses, run_python
 from tpu_trainer import UsageError
+from tpu_trainer.common import downloads
 from tpu_trainer.common.errors import TransientError
-from tpu_trainer.input import downloads
 from tpu_trainer.input.sources import open_source
 
 # A status, or what else goes wrong; and whether that may pass.

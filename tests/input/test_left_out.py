@@ -114,7 +114,7 @@ def test_unlabelled_test_images_are_not_left_out(tmp_path):
     assert (ids(source.unlabelled()), source.left_out) == (["0"], {})
 
 
-def test_sheets_that_are_not_read_and_rows_that_a_quote_swallows_are_named(tmp_path):
+def test_csv_files_that_are_not_read_and_rows_that_a_quote_swallows_are_named(tmp_path):
     write(tmp_path, "a.png", "b", "c.png")
     write(tmp_path, "b.HEIC", content=HEIC)
     (tmp_path / "train.csv").write_text('id,label,note\na,0,\nb,1,"tall\nc,1,\n')

@@ -18,7 +18,7 @@ from tpu_trainer.input.examples import Source
 from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.record_index import RecordIndex
 from tpu_trainer.input.sources import open_source
-from tpu_trainer.input.splitting import Splits
+from tpu_trainer.input.splits import Splits
 
 
 def write(path, labels, compression=""):

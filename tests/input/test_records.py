@@ -11,7 +11,7 @@ from tpu_trainer import UsageError
 from tpu_trainer.input import batches, record_files, streaming, tables
 from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.sources import open_source
-from tpu_trainer.input.splitting import Splits
+from tpu_trainer.input.splits import Splits
 
 FRAME = Framing(12)
 

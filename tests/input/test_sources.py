@@ -15,7 +15,7 @@ from tpu_trainer.common import storage
 from tpu_trainer.input import conversion, tables
 from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.sources import open_source, records
-from tpu_trainer.input.splitting import Splits
+from tpu_trainer.input.splits import Splits
 
 _random = np.random.default_rng(0)
 PLANES = _random.integers(0, 256, (12, 3, 32, 32), "uint8")  # Channels first, as CIFAR has them.

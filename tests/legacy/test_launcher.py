@@ -5,7 +5,7 @@ import pytest
 
 from support import processes
 from support.processes import TPU_TRAINER
-from tpu_trainer.cli import parsing
+from tpu_trainer.cli import parser
 
 
 def write(folder, **sources):
@@ -29,7 +29,7 @@ def run(folder, *arguments, **options):
     ],
 )
 def test_the_programs_flags_are_its_own(line, ours, program):
-    assert parsing.split_off_program(line.split()) == (ours.split(), program.split())
+    assert parser.split_off_program(line.split()) == (ours.split(), program.split())
 
 
 @pytest.mark.parametrize("how", [["tools/main.py"], ["-m", "tools.main"]])
@@ -73,7 +73,7 @@ def test_tf1_and_tf2_modules_share_a_process(tmp_path):
                 assert keras.layers.Dense(2)(x).shape.as_list() == [None, 2]
                 for name in (None, "", [None], [""]):
                     assert tf.contrib.cluster_resolver.TPUClusterResolver(name).get_master() == ""
-                for use in ("estimator.DNNClassifier", "contrib.crf.crf_decode", "contrib.tpu.no"):
+                for use in ("estimator.KMeans", "contrib.rnn.NASCell", "contrib.tpu.no"):
                     try:
                         eval("tf." + use)
                     except AttributeError as error:
@@ -95,16 +95,18 @@ def test_tf1_and_tf2_modules_share_a_process(tmp_path):
         def width(x):
             return x.shape[-1], type(x.shape[-1]) is int and not hasattr(tf, "contrib")
     """
-    write(tmp_path / "site-packages", installed__helper=helper)
+    write(tmp_path / "libs", installed__helper=helper)
+    (tmp_path / "libs" / "installed-1.dist-info").mkdir()
+    (tmp_path / "libs" / "installed-1.dist-info" / "RECORD").write_text("installed/helper.py,,")
     done = run(
         tmp_path,
         "main.py",
         "--width=3",
         status=1,
-        env={"PYTHONPATH": processes.python_path(tmp_path / "site-packages")},
+        env={"PYTHONPATH": processes.python_path(tmp_path / "libs")},
     )
     assert [line.partition(" is not supported. ")[0] for line in done.stdout.splitlines()] == [
-        "tf.estimator.DNNClassifier", "tf.contrib.crf.crf_decode", "tf.contrib.tpu.no",
+        "tf.compat.v1.estimator.KMeans", "tf.contrib.rnn.NASCell", "tf.contrib.tpu.no",
     ]  # fmt: skip
     lines = done.stderr.splitlines()
     first = next(line for line in lines if line.startswith("tpu-trainer: error"))
@@ -135,6 +137,8 @@ def test_install_works_after_tensorflow_was_imported_and_every_name_resolves():
 
         from tpu_trainer.legacy.names import NAMESPACES
         for name, namespace in NAMESPACES.items():
+            if name.startswith("ray."):  # It is an extra, with tests of its own.
+                continue
             module = importlib.import_module(name)
             for each in dir(module):
                 if each in namespace.names:
@@ -152,24 +156,25 @@ def test_check_lists_what_is_missing_and_runs_nothing(tmp_path):
             FLAGS = tf.flags.FLAGS
             def main():
                 tf.layers.dense(tf.contrib.layers.layer_norm(FLAGS.x), 2, colour=1)
-                contrib_tpu.TPUConfig(num_cores_per_replica=4, input_partition_dims=None)
+                contrib_tpu.TPUConfig(experimental_feed_hook=4, input_partition_dims=None)
                 quantize.create_training_graph()
                 try:
-                    tf.contrib.crf.viterbi_decode
+                    tf.contrib.rnn.NASCell
                 except AttributeError:
                     pass
+            main()
         """,
         old__python2="print 'hello'",
     )
     *lines, last = run(tmp_path, "--check", ".", status=1).stdout.splitlines()
     assert json.loads(last)["missing"] == [
-        "Python 3",
         "tf.contrib.quantize.create_training_graph",
-        "tf.contrib.tpu.TPUConfig(num_cores_per_replica=)",
+        "tf.contrib.tpu.TPUConfig(experimental_feed_hook=)",
         "tf.layers.dense(colour=)",
     ]
-    assert lines[2].startswith("./main.py:9: tf.contrib.quantize.create_training_graph is not")
-    assert lines[3].endswith("(The program is ready for that.)")
+    assert lines[0].startswith("main.py:11: the program is ready for this: tf.contrib.rnn.NASCell")
+    assert lines[1].startswith("old/python2.py:1: may fail: Python 3 cannot read")
+    assert lines[-1].startswith("main.py:9: will fail: tf.contrib.quantize.create_training_graph")
     assert not (tmp_path / "ran").exists()
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tpu_trainer import UsageError
-from tpu_trainer.legacy import scanning
+from tpu_trainer.legacy import scanner
 from tpu_trainer.legacy.contrib.hparams import HParams
 from tpu_trainer.legacy.dialects import Dialects
 
@@ -59,7 +59,7 @@ def test_a_name_is_found_however_it_is_imported_and_wherever_it_is_used():
                 f"import tensorflow\nm = {module}",
             ]
         )
-        uses = scanning.scan_source(binding + "\n" + rng.choice(places).format("m." + rest)).uses
+        uses = scanner.scan_source(binding + "\n" + rng.choice(places).format("m." + rest)).uses
         assert uses[-1].name == ".".join(parts)
 
 

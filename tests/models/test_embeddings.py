@@ -7,7 +7,7 @@ import tensorflow as tf
 from support.images import write_records
 from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.sources import open_source
-from tpu_trainer.input.splitting import Splits
+from tpu_trainer.input.splits import Splits
 from tpu_trainer.models.backbones.embeddings import EmbeddingCache
 
 

@@ -19,7 +19,7 @@ SPLIT = InMemory(
 def estimator(folder, name="cifar-cnn", shards=1, batch=8, **params):
     params = {"config": name, "classes": 3, "learning_rate": 1e-3, "train_steps": 7, **params}
     return TPUEstimator(
-        RECIPES[name].model_fn,
+        RECIPES[name].load().model_fn,
         config=RunConfig(TPUConfig(3, shards), model_dir=folder, tf_random_seed=0),
         params=params,
         train_batch_size=batch,
@@ -29,7 +29,7 @@ def estimator(folder, name="cifar-cnn", shards=1, batch=8, **params):
 
 
 def training_input():
-    return batches.training_input_fn(SPLIT, RECIPES["cifar-cnn"].augmentation({}), seed=0)
+    return batches.training_input_fn(SPLIT, RECIPES["cifar-cnn"].load().augmentation({}), seed=0)
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ def test_a_signal_in_an_endless_loop_loses_no_step(tmp_path, number, shards):
 
 @pytest.mark.parametrize(
     ("in_function", "survivor"),
-    [("resuming.write", 5), ("snapshot.write_tensors", 10), ("listing.write_list", 10)],
+    [("resume_state.write", 5), ("snapshot.write_tensors", 10), ("state_file.write_list", 10)],
 )
 def test_killed_while_saving(tmp_path, in_function, survivor):
     folder = tmp_path / "run"
@@ -55,8 +55,8 @@ def test_a_signal_while_the_input_hangs_still_saves_and_exits(tmp_path, logged):
     code = f"""if True:
         import functools
         from support import trainers
-        from tpu_trainer.estimator.running import patience
-        patience.STEP_GRACE_SECS = 0.5
+        from tpu_trainer.estimator.running import watchdog
+        watchdog.STEP_GRACE_SECS = 0.5
         input_fn = functools.partial(trainers.from_generator, stall_after=9)
         trainers.train({str(tmp_path / "run")!r}, input_fn)
     """

@@ -11,7 +11,8 @@ from simulators.bucket import MUTATIONS
 from support import bucket_programs as programs
 from support import toy, trainers
 from support.forking import run_command
-from tpu_trainer.jobs import records
+from tpu_trainer.estimator.sidecar.results import Results
+from tpu_trainer.experiment import metrics_log
 
 BULKY = r"\.(data-|meta|pb)"  # An index, which is small, is read before its checkpoint is deleted.
 DATA = "data-00000-of-00001"
@@ -31,7 +32,7 @@ def test_no_step_waits_for_a_log_and_none_is_lost(bucket, start, tmp_path, endin
     may_write.set()
     assert trainer.status() == status
     folder, steps = bucket.get_folder("run", tmp_path / "run"), list(range(1, 41))
-    assert [line["global_step"] for line in records.read_metrics(str(folder))] == steps
+    assert [line["global_step"] for line in metrics_log.read(str(folder))] == steps
     assert steps_with("loss", folder) == (steps[:-1] if ending == "error" else steps)
     assert len(steps_with("seen", folder / "host")) == 40
     assert "ApplyMomentum" in (folder / "graph.pbtxt").read_text()
@@ -45,7 +46,7 @@ def test_logs_arrive_while_training_goes_on_and_long_event_files_are_left(bucket
     trainer.send(signal.SIGTERM)
     assert trainer.status() == 143
     folder = bucket.get_folder("run", tmp_path / "run")
-    last = records.read_metrics(str(folder))[-1]["global_step"]
+    last = metrics_log.read(str(folder))[-1]["global_step"]
     assert sorted(steps_with("loss", folder)) == list(range(1, last + 1))
 
 
@@ -99,7 +100,7 @@ def test_the_sidecar_downloads_each_once_and_copies_only_the_best(bucket, traine
     ]
     folder = bucket.get_folder("run", tmp_path / "run")
     assert steps_with("loss", folder / "eval") == [0, 4, 8, 12]
-    results = records.Results(str(folder / "eval")).by_step()
+    results = Results(str(folder / "eval")).by_step()
     assert results[0]["loss"] == toy.estimator(folder / "best").evaluate(toy.once)["loss"]
     (export,) = folder.glob("export/best/*/saved_model.pb")
     assert tf.saved_model.load_v2(str(export.parent)).signatures["serving_default"]

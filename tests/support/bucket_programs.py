@@ -12,13 +12,13 @@ import tensorflow.compat.v2 as tf2
 import tpu_trainer
 from support import toy, trainers
 from tpu_trainer import checkpoints, early_stopping
-from tpu_trainer.checkpoints import lease, resuming
-from tpu_trainer.cli import failing
+from tpu_trainer.checkpoints import lease, resume_state, run_file
+from tpu_trainer.cli import error_report
 from tpu_trainer.common import batch_writer, storage
 from tpu_trainer.common.bucket_errors import BucketUnavailableError
 from tpu_trainer.estimator.running import events
+from tpu_trainer.experiment.metrics_log import MetricsLog
 from tpu_trainer.input.sources import files
-from tpu_trainer.jobs import records
 
 
 def as_a_command(function, *arguments, **options):
@@ -27,7 +27,7 @@ def as_a_command(function, *arguments, **options):
     try:
         function(*arguments, **options)
     except Exception as error:
-        raise SystemExit(failing.report(error, from_a_program=True)) from None
+        raise SystemExit(error_report.report(error, from_a_program=True)) from None
 
 
 def receiver_fn():
@@ -91,7 +91,7 @@ def train_with_logs(folder, steps, ending):
     estimator = toy.estimator(
         folder, toy.classifier(extra=extra), shards=1, loop=1, config={"save_summary_steps": 1}
     )
-    hooks = [records.MetricsLog(folder, 16), End()]
+    hooks = [MetricsLog(folder), End()]
     estimator.train(toy.forever, hooks, max_steps=steps if ending == "finish" else 10**9)
 
 
@@ -152,7 +152,7 @@ def train_together_and_lose_the_bucket(folder):
     def ask():
         raise BucketUnavailableError("Only the chief asked.")
 
-    estimator.workers.from_chief(ask)
+    estimator.workers.broadcast_from_chief(ask)
 
 
 def read_after_a_change(path):
@@ -173,8 +173,8 @@ def ask_everything(folder):
         storage.remove,
         checkpoints.latest_checkpoint,
         lease.claims_on,
-        resuming.prune,
-        records.read_run,
+        resume_state.prune,
+        run_file.read,
         early_stopping.read_eval_metrics,
         files.entries,
         files.read,

@@ -7,7 +7,7 @@ import signal
 import time
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tpu_trainer.api", "tpu_trainer.cli.recipe_commands"])
+_context.set_forkserver_preload(["tpu_trainer.api", "tpu_trainer.experiment.training"])
 
 
 class Child:

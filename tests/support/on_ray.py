@@ -9,6 +9,7 @@ import sys
 import keras
 import numpy as np
 import tensorflow as tf
+import tf_keras
 
 from support import toy
 from tpu_trainer import ProgressHook, RunConfig, TFTrainer, cli
@@ -59,22 +60,37 @@ def make_model(config):
     return model
 
 
+def make_tf_keras_model(config):
+    start = tf_keras.initializers.Constant
+    model = tf_keras.Sequential(
+        [
+            tf_keras.layers.Dense(3, "tanh", input_shape=[toy.X.shape[1]]),
+            tf_keras.layers.Dense(2, "softmax", kernel_initializer=start(0.1)),
+        ]
+    )
+    model.layers[0].set_weights([toy.X[:3].T, np.zeros(3)])
+    optimizer = tf_keras.optimizers.legacy.RMSprop(lr=0.03, decay=0.1)
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
 def make_data(config):
     rows = tf.data.Dataset.from_tensor_slices((toy.X, toy.Y)).batch(config["batch_size"])
     return rows, rows
 
 
-def check_against_keras(folder, num_replicas):
-    config = {"batch_size": 15}  # Neither it nor the last batch divides evenly.
+def check_against_keras(folder, num_replicas, make_model=make_model, batch_size=15, kind=TFTrainer):
+    config = {"batch_size": batch_size}  # Neither 15 nor the last batch divides evenly.
     model, (rows, _) = make_model(config), make_data(config)
-    model.fit(rows, epochs=2, verbose=0, shuffle=False)
+    history = model.fit(rows, epochs=2, verbose=0, shuffle=False).history
     expected = {
         f"validation_{k}": v for k, v in model.evaluate(rows, verbose=0, return_dict=True).items()
     }
-    with TFTrainer(
-        make_model, make_data, config, num_replicas, model_dir=folder / "keras"
-    ) as trainer:
-        assert trainer.train().keys() == {"train_loss", "train_accuracy"}
+    with kind(make_model, make_data, config, num_replicas, model_dir=folder / "keras") as trainer:
+        first = trainer.train()
+        assert first.keys() == {"train_loss", "train_accuracy"}
+        if num_replicas == 1 or isinstance(model, tf_keras.Model):
+            np.testing.assert_allclose(first["train_accuracy"], history["accuracy"][0], 1e-5)
         saved = trainer.save(folder / "saved")
         trainer.train()
         trainer.train()
@@ -89,6 +105,14 @@ def check_against_keras(folder, num_replicas):
 
 def keras_on_two_workers(folder):
     check_against_keras(folder, 2)
+
+
+def old_path_on_two_workers(folder):
+    """For `tpu-trainer run`."""
+    from ray.util.sgd.tf.tf_trainer import TFTrainer as trainer_class
+
+    assert issubclass(trainer_class, TFTrainer)
+    check_against_keras(folder, 2, make_tf_keras_model, 16, trainer_class)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A pod's hosts are real TensorFlow servers. Their cores are simulated, or else their CPUs."""
 
+import functools
 import os
 import re
 from unittest import mock
@@ -9,8 +10,8 @@ import tensorflow as tf
 from tensorflow.python.distribute import mirrored_strategy
 
 from simulators import devices
-from support import toy, trainers
-from tpu_trainer.devices import tpu
+from support import collectives, split_model, toy, trainers
+from tpu_trainer.devices import topology, tpu
 
 CORES = 2 * (devices.COUNT or 1)  # Of two hosts.
 
@@ -34,11 +35,15 @@ def on_the_hosts_cpus(function, master, *arguments):
 
     def start(resolver, address):
         tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
+        return topology.plausible(len(hosts), len(hosts))
+
+    @functools.cache
+    def strategy():
         cores = [f"/job:worker/replica:0/task:{task}/device:CPU:0" for task in hosts]
         with mock.patch.object(mirrored_strategy, "_is_device_list_single_worker"):
             return tf.distribute.MirroredStrategy(cores, tf.distribute.ReductionToOneDevice())
 
-    tpu._start = start
+    tpu._start, tpu.Connection.strategy_for = start, lambda *_: strategy()
     function(master, *arguments)
 
 
@@ -55,6 +60,14 @@ def tour(master, folder):
         estimator.train(input_fn, max_steps=4).train(input_fn, max_steps=12)
     loss, predictions = estimator.evaluate(toy.once)["loss"], list(estimator.predict(toy.once))
     print("scored", loss, len(predictions), flush=True)
+
+
+def split_models(master, folder):
+    config = {"master": master}
+    collectives.compare_with_numpy(folder / "collectives", 0, CORES, config=config)
+    for cores in (1, 2):
+        estimator = split_model.estimator(folder / str(cores), CORES // cores, 1, cores, config)
+        split_model.check_results(estimator.train(toy.forever, max_steps=10), steps=10)
 
 
 def check_tour(output, folder, reference):

@@ -6,7 +6,7 @@ import threading
 import tensorflow.compat.v1 as tf
 
 from support import restarts
-from tpu_trainer.engine import releasing
+from tpu_trainer.engine import iterator_cleanup
 
 Dataset = tf.data.Dataset
 
@@ -43,7 +43,7 @@ def train_until_quiet(folder, source, ending):
         if step and ending == "signal":
             signal.raise_signal(signal.SIGTERM)
 
-    releasing.MOST_PYTHON_SECS = 0.5
+    iterator_cleanup.MOST_PYTHON_SECS = 0.5
     listener = tf.train.CheckpointSaverListener()
     listener.before_save = before_save
     restarts.estimator(folder, stall_timeout_secs=8 if ending == "stall" else None).train(

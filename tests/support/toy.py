@@ -12,6 +12,7 @@ from tpu_trainer import (
     CrossShardOptimizer,
     ModeKeys,
     RunConfig,
+    TensorServingInputReceiver,
     TPUConfig,
     TPUEstimator,
     TPUEstimatorSpec,
@@ -72,7 +73,8 @@ def classifier(net=mlp, optimize=momentum, extra=lambda **_: {}):
 def estimator(folder, model_fn=None, *, shards=None, loop=5, batch=16, tpu=(), config=(), **more):
     """`shards=None` means `use_tpu=False`."""
     is_local = devices.KIND == "TPU" and "master" not in dict(config) and tpus.is_attached()
-    if is_local and shards not in (None, devices.COUNT):
+    cores = shards and shards * dict(tpu).get("num_cores_per_replica", 1)
+    if is_local and cores not in (None, devices.COUNT):
         pytest.skip(f"needs {shards} simulated cores")
     return TPUEstimator(
         model_fn or classifier(),
@@ -137,3 +139,8 @@ def recorder(into):
         return tf.py_func(record, tensors, [])
 
     return on_host
+
+
+def receiver():
+    features = tf.placeholder(tf.float32, [None, 4])
+    return TensorServingInputReceiver(features, features)

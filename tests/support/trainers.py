@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from support import toy
 from tpu_trainer import ProgressHook
-from tpu_trainer.jobs.best import BestCheckpoint
+from tpu_trainer.estimator.sidecar.best_checkpoint import BestCheckpoint
 
 
 def shuffled(params):
@@ -47,10 +47,10 @@ def train(folder, input_fn=shuffled, max_steps=10**9, shards=None, **config):
 
 def train_until_killed_while_saving(folder, in_function):
     """Dies just after the third checkpoint's call of a function in `checkpoints`."""
-    from tpu_trainer.checkpoints import files, listing, resuming, snapshot
+    from tpu_trainer.checkpoints import resume_state, snapshot, state_file
 
     module_name, name = in_function.split(".")
-    module = {"files": files, "listing": listing, "resuming": resuming, "snapshot": snapshot}[
+    module = {"state_file": state_file, "resume_state": resume_state, "snapshot": snapshot}[
         module_name
     ]
     function = getattr(module, name)

@@ -2,14 +2,17 @@
 
 import json
 import os
+import time
+from unittest import mock
 
 import tensorflow.compat.v1 as tf
 
 import tpu_trainer
 from simulators import devices
-from support import processes, toy, trainers
+from support import collectives, processes, split_model, toy, trainers
 from support.forking import Child
-from tpu_trainer.estimator.running import teamwork
+from tpu_trainer.devices.workers import joined
+from tpu_trainer.estimator.running import multi_worker
 
 
 def configs(roles=("worker", "worker")):
@@ -30,6 +33,16 @@ def start(folder, function, *arguments, roles=("worker", "worker")):
 def as_task(config, function, *arguments):
     os.environ["TF_CONFIG"] = config
     function(*arguments)
+
+
+def leave_during_the_last_barrier():
+    """The chief is gone by the time that the other wants its last message."""
+    workers = joined()
+    if workers.is_chief:
+        workers._exchange([0])
+        time.sleep(1)
+    else:
+        workers.last_barrier()
 
 
 def uneven(params):
@@ -65,7 +78,7 @@ def tour(folder):
     drawn.train(toy.forever, [Keep()], steps=2)
     assert drawn.workers.gather(seen[-1]) == [seen[-1]] * 2
 
-    teamwork.SHARING_SECS = 0.5
+    multi_worker.SHARING_SECS = 0.5
     for estimator in (
         toy.estimator(folder / f"own{is_chief}", shards=2),
         toy.estimator(
@@ -76,6 +89,30 @@ def tour(folder):
             estimator.train(toy.forever, steps=1)
         except tpu_trainer.UsageError as error:
             print(error, flush=True)
+
+
+def talk_between_replicas(folder):
+    for seed, replicas in enumerate((2, 4, 2, 4)):
+        collectives.compare_with_numpy(folder / f"collectives{seed}", seed, replicas)
+    split_model.check_contrastive(folder / "contrastive", replicas=2)
+
+
+def split_a_model(folder):
+    for replicas, batch_ways in ((2, 1), (4, 1), (4, 2)):
+        estimator = split_model.estimator(folder / f"{replicas}{batch_ways}", replicas, batch_ways)
+        estimator.train(toy.forever, max_steps=4).train(toy.forever, max_steps=10)
+        split_model.check_results(estimator, steps=10)
+
+    # Each worker draws other initial weights, and all the slices must be cut from the chief's.
+    estimator = split_model.estimator(folder / "unseeded", 2, seeded=False)
+    estimator.train(toy.forever, max_steps=4)
+    first = tf.train.NewCheckpointReader(str(folder / "unseeded" / "model.ckpt-0"))
+
+    def drawn(name, shape):
+        return tf.get_variable(name, initializer=first.get_tensor(name))
+
+    with mock.patch.object(toy, "weight", drawn):
+        toy.assert_same_weights(estimator, toy.train_in_a_session(split_model.whole_model, 4))
 
 
 def plain_train_and_evaluate(folder):
@@ -92,6 +129,36 @@ def plain_train_and_evaluate(folder):
     )
 
 
+def with_parameter_servers(folder):
+    """A model in that style, which also counts its examples."""
+
+    def model_fn(features, labels, mode, params, config):
+        with tf.device(tf.train.replica_device_setter(cluster=config.cluster_spec)):
+            seen = tf.get_variable("seen", initializer=0, trainable=False, **params["counter"])
+            spec = toy.classifier(optimize=minimize)(features, labels, mode, params)
+        if mode == tpu_trainer.ModeKeys.TRAIN:
+            spec = spec._replace(train_op=tf.group(spec.train_op, seen.assign_add(labels[0])))
+        return spec.as_estimator_spec()
+
+    def minimize(loss):
+        return tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss, tf.train.get_global_step())
+
+    def run(**counter):
+        params = {"batch_size": 8, "counter": counter}
+        tpu_trainer.train_and_evaluate(
+            tpu_trainer.Estimator(model_fn, folder, params=params),
+            tpu_trainer.TrainSpec(toy.forever, max_steps=12),
+            tpu_trainer.EvalSpec(toy.once, steps=None),
+        )
+
+    try:
+        run()
+    except tpu_trainer.UnsupportedError as error:
+        print(error, flush=True)
+    run(aggregation=tf.VariableAggregation.SUM)
+    print("went on", flush=True)
+
+
 def train_an_embedding(folder, batch):
     """Each worker looks up another number of rows. FTRL would zero those that none looks up."""
 
@@ -104,6 +171,12 @@ def train_an_embedding(folder, batch):
 
     estimator = tpu_trainer.Estimator(model_fn, folder)
     return estimator.train(lambda: toy.forever({"batch_size": batch}), steps=3)
+
+
+def fit_a_line(folder):
+    experiment = tpu_trainer.Experiment("support.line_recipe", model_dir=folder, batch_size=8)
+    experiment.train_and_eval(train_steps=10, steps_per_eval=4)
+    print("scores", json.dumps(experiment.train_and_eval(train_steps=13)))
 
 
 def train_with_dropout(folder, max_steps):

@@ -15,7 +15,7 @@ from support import toy
 from support.cloud_api import READY, CloudApi
 from tpu_trainer import ProgressHook, UsageError, cli
 from tpu_trainer.common.errors import DevicesLostError, TransientError
-from tpu_trainer.devices import cloud, tpu, watchdog
+from tpu_trainer.devices import cloud, preemption, topology, tpu
 
 
 @pytest.fixture
@@ -29,10 +29,12 @@ def api(monkeypatch, tmp_path):
         monkeypatch.setattr("urllib.request._opener", None)  # It remembers the proxies.
         monkeypatch.setattr(cloud, "_PRODUCT_NAME", tmp_path / "product_name")
         monkeypatch.setattr(cloud, "POLL_SECS", 0.02)
-        monkeypatch.setattr(watchdog, "POLL_SECS", 0.02)
-        monkeypatch.setattr(watchdog, "EXIT_SECS", 600)
+        monkeypatch.setattr(preemption, "POLL_SECS", 0.02)
+        monkeypatch.setattr(preemption, "EXIT_SECS", 600)
         monkeypatch.setattr(tpu, "_connections", {})
-        monkeypatch.setattr(tpu, "_start", lambda *_: tf.distribute.OneDeviceStrategy("CPU:0"))
+        monkeypatch.setattr(tpu, "_start", lambda *_: topology.plausible(cores=1, hosts=1))
+        strategy = tf.distribute.OneDeviceStrategy("CPU:0")
+        monkeypatch.setattr(tpu.Connection, "strategy_for", lambda *_: strategy)
         yield server
         server.shutdown()
 
@@ -98,7 +100,6 @@ def test_training_outlasts_the_apis_errors_and_ends_when_the_tpu_goes(api, tmp_p
 def test_the_command_exits_2_only_for_what_cannot_pass(
     api, monkeypatch, capsys, tmp_path, answer, metadata_status, status, message
 ):
-    monkeypatch.setattr("tpu_trainer.cli.startup.load_tensorflow", lambda *_: None)
     api.answers, api.metadata_status = [answer], metadata_status
     os.environ["TPU_TRAINER_TPU_TIMEOUT"] = "0.2"
     assert cli.main(["demo", "--tpu=mine", f"--model_dir={tmp_path / 'run'}"]) == status

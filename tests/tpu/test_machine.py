@@ -10,8 +10,8 @@ import pytest
 
 from support import processes, toy
 from tpu_trainer import UsageError
+from tpu_trainer.bootstrap import chips, pod_worker, runtime
 from tpu_trainer.common.errors import TrainerError
-from tpu_trainer.machine import chips, pod_worker, runtime
 
 PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 
@@ -19,12 +19,13 @@ PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 @pytest.fixture
 def plug_in(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        os, "environ", {**os.environ, chips.PCI_FOLDER_VARIABLE: str(tmp_path / "pci")}
+        os, "environ", {**os.environ, "TPU_TRAINER_PCI_DEVICES": str(tmp_path / "pci")}
     )
     for name in [name for name in os.environ if name.startswith(("TPU_LOAD_", "GCS_READ"))]:
         del os.environ[name]
     monkeypatch.setattr(chips, "LOCK_FILE", str(tmp_path / "lockfile"))
     monkeypatch.setattr(runtime, "_why_chips_were_left", None)
+    monkeypatch.setattr(runtime, "_were_variables_set", False)
     monkeypatch.setattr(sys, "argv", ["train.py"])
 
     def plug_in(*devices, **installed):

@@ -7,26 +7,29 @@ import pytest
 import tensorflow as tf2
 import tensorflow.compat.v1 as tf
 
-from support import processes, toy
-from tpu_trainer import UsageError
-from tpu_trainer.cli import preflight_command
+from support import processes, split_model, toy
+from tpu_trainer import InputPipelineConfig, UsageError
+from tpu_trainer.bootstrap import runtime
 from tpu_trainer.common import tf_internals
-from tpu_trainer.machine import runtime
-from tpu_trainer.preflight import compiling, lowering, obstacles, searching
+from tpu_trainer.experiment.preflight import diverted
+from tpu_trainer.preflight import batch_search, compiler, lowering, obstacles
 from tpu_trainer.preflight.accelerators import Accelerator
-from tpu_trainer.preflight.compiling import Compiled
+from tpu_trainer.preflight.compiler import Compiled
 
 needs_compiler = pytest.mark.skipif(
-    not compiling.is_installed(), reason="It needs an extra: `make test-extras`."
+    not compiler.is_installed(), reason="It needs an extra: `make test-extras`."
 )
 IS_TPU_WHEEL = bool(runtime.version_of("tensorflow-tpu"))
 needs_lowering = pytest.mark.skipif(IS_TPU_WHEEL, reason="tensorflow-tpu cannot lower a step.")
 
 
-def verdict(folder, model_fn, input_fn=toy.forever, tpu="v3-8", search=False, **options):
+def verdict(
+    folder, model_fn, input_fn=toy.forever, tpu="v3-8", search=False, tpu_config=(), **options
+):
     accelerator = Accelerator.named(tpu)
-    with preflight_command.diverted(accelerator, search) as result:
-        estimator = toy.estimator(folder / "run", model_fn, shards=accelerator.cores, **options)
+    options = {"shards": accelerator.cores, "tpu": tpu_config} | options
+    with diverted(accelerator, search) as result:
+        estimator = toy.estimator(folder / "run", model_fn, **options)
         estimator.train(input_fn)
     assert not (folder / "run").exists()
     return result
@@ -50,7 +53,7 @@ def test_a_recipe_fits_with_no_data():
         assert words in done.stdout
 
 
-@pytest.mark.skipif(compiling.is_installed(), reason="The compiler is installed.")
+@pytest.mark.skipif(compiler.is_installed(), reason="The compiler is installed.")
 @pytest.mark.parametrize(
     "command",
     [
@@ -68,6 +71,26 @@ def test_without_the_compiler_a_sound_step_is_neither_passed_nor_failed(tmp_path
     assert "pip install '.[preflight]'" in found["not_checked"]
     assert "Not checked:   Memory" in done.stdout and "batch of 9 is padded" in done.stdout
     assert ("XLA lowers the step" in done.stdout) != IS_TPU_WHEEL
+
+
+@needs_lowering
+def test_a_replica_of_two_cores_is_lowered_with_its_input_in_tiles(tmp_path, monkeypatch):
+    lowered, lower = [], lowering.lower
+    monkeypatch.setattr(lowering, "lower", lambda *each: lowered.append(lower(*each)) or lowered[0])
+    config = {
+        "num_cores_per_replica": 2,
+        "input_partition_dims": [[1, 2], None],
+        "per_host_input_for_training": InputPipelineConfig.PER_HOST_V2,
+    }
+    found = verdict(tmp_path, toy.classifier(), tpu_config=config, shards=4)
+    assert found["problem"] is None
+    assert "devices=[1,2]" in lowered[0] and "tensor<4x4xf32>" in lowered[0]
+    assert "dense<[[0, 1, 2, 3]]>" in lowered[0]  # The all-reduce's group.
+
+
+def test_a_split_model_has_no_obstacle(tmp_path):
+    config = {"per_host_input_for_training": InputPipelineConfig.BROADCAST}
+    assert verdict(tmp_path, split_model.model(2), tpu_config=config)["problem"] is None
 
 
 def test_a_program_is_stopped_at_its_first_call_and_the_line_at_fault_is_named(tmp_path):
@@ -173,7 +196,7 @@ def asserted(x):
 )
 def test_the_hosts_work_is_no_obstacle_at_any_depth(tmp_path, change, place):
     found = verdict(tmp_path, changed(place(change)))
-    assert (found["problem"], found["fits"]) == (None, compiling.is_installed() or None)
+    assert (found["problem"], found["fits"]) == (None, compiler.is_installed() or None)
 
 
 def test_an_op_that_only_a_tpu_has_is_not_held_against_the_step(tmp_path):
@@ -232,10 +255,12 @@ def test_the_search_finds_the_largest_batch_within_a_tile_or_a_twentieth():
             tried.append(share)
             return Compiled(needs(share), 2**30 if needs(share) > 2**30 else None)
 
-        found = searching.largest_share(compile_at, rng.choice([1, 8, 128, 4096]), 2**30)
+        found = batch_search.largest_per_core_batch(
+            compile_at, rng.choice([1, 8, 128, 4096]), 2**30
+        )
         assert found == 0 or needs(found) <= 2**30
         beyond = max(found + (1 if found < 8 else 8), int(found * 1.05) + 1)
-        assert beyond > searching.MOST_PER_CORE or needs(beyond) > 2**30
+        assert beyond > batch_search.MOST_PER_CORE or needs(beyond) > 2**30
         assert len(tried) <= 16
 
 

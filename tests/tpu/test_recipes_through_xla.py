@@ -11,17 +11,17 @@ import tensorflow.compat.v1 as v1
 
 from support import toy
 from tpu_trainer import ProgressHook, RunConfig, TPUConfig, TPUEstimator
+from tpu_trainer.bootstrap import options, runtime
 from tpu_trainer.engine import Workspace
-from tpu_trainer.engine.passes import randomness
-from tpu_trainer.engine.program.model import Ref
+from tpu_trainer.engine.ir.program import Ref
+from tpu_trainer.engine.passes import stateless_rng
 from tpu_trainer.engine.state import State
-from tpu_trainer.estimator import rehearsal
-from tpu_trainer.machine import runtime
+from tpu_trainer.estimator import dry_run
 from tpu_trainer.models import backbones
 from tpu_trainer.models.backbones import hugging_face, keras_application
 from tpu_trainer.models.catalog import RECIPES
 from tpu_trainer.models.revnet import network
-from tpu_trainer.preflight import examining, lowering
+from tpu_trainer.preflight import checks, lowering
 from tpu_trainer.preflight.accelerators import Accelerator
 
 pytestmark = pytest.mark.skipif(
@@ -72,10 +72,10 @@ def fixed_dropout(monkeypatch):
 
 
 def backbone_of(recipe):
-    if recipe.architecture == "resnet50":
+    if recipe.images.architecture == "resnet50":
         sizes = {"depths": [1, 1], "hidden_sizes": [8, 16], "embedding_size": 4}
-        return backbones.describe(recipe.backbone, "resnet50") | sizes
-    return recipe.backbone and backbones.describe("none", recipe.architecture)
+        return backbones.describe(recipe.params["backbone"], "resnet50") | sizes
+    return recipe.params.get("backbone") and backbones.describe("none", recipe.images.architecture)
 
 
 def input_fn(params):
@@ -90,10 +90,10 @@ def traced_for_a_tpu(estimator):
     def examine(call):
         raise Traced(call.trace(BATCH))
 
-    core = examining.imagine(Accelerator.named("v5e-1"))
+    core = checks.imagine(Accelerator.named("v5e-1"))
     with (
         pytest.raises(Traced) as end,
-        rehearsal.diverting(rehearsal.Rehearsal(lambda: core, examine)),
+        options.using(dry_run=dry_run.DryRun(lambda _: core, examine)),
     ):
         estimator.train(input_fn)
     return end.value.args[0]
@@ -101,7 +101,7 @@ def traced_for_a_tpu(estimator):
 
 def trained_by_xla(graph, start):
     """Returns the last loss, and the variables."""
-    state = State(graph.trace, Workspace(graph.layout.placement))
+    state = State(graph.trace, Workspace(graph.replication.placement))
     program = lowering.core_program(state, graph.step)
     step, inputs = lowering.xla_function(program, state)
     variables = {spec.name: state.variable(spec).primary for spec in program.variables().values()}
@@ -109,11 +109,12 @@ def trained_by_xla(graph, start):
         variable.assign(start[name])
     for number in range(STEPS):
         batch = {tf.uint8: IMAGES, tf.int32: LABELS}
-        position = randomness.position(
+        position = stateless_rng.position(
             tf.constant(number, tf.int64), tf.constant(0, tf.int64), 0, 1
         )
         given = [
-            position if ref == randomness.POSITION else batch[inputs[ref].dtype] for ref in inputs
+            position if ref == stateless_rng.POSITION else batch[inputs[ref].dtype]
+            for ref in inputs
         ]
         results = dict(zip(program.results, step(*given), strict=True))
     (loss,) = (results[Ref.of(sent)] for _, sent in graph.step.host_inputs)
@@ -124,8 +125,8 @@ def trained_by_xla(graph, start):
     ("name", "fine_tune"), [*((name, False) for name in RECIPES), ("resnet50-transfer", True)]
 )
 def test_xla_gives_the_ordinary_steps_loss_and_variables(tmp_path, name, fine_tune):
-    recipe, start, losses = RECIPES[name], {}, []
-    params = {"config": name, "classes": 3, "learning_rate": recipe.learning_rate}
+    recipe, start, losses = RECIPES[name].load(), {}, []
+    params = {"config": name, "classes": 3, "learning_rate": recipe.params["learning_rate"]}
     params |= {"train_steps": 2, "fine_tune": fine_tune, "backbone": backbone_of(recipe)}
 
     def estimator(folder):

@@ -1,8 +1,10 @@
 """Adds checkpoints to a folder and deletes old ones, so that a crash at any point loses nothing.
 
-While a checkpoint is written or deleted, a marker file names it. The next trainer can then tell
-what a crash left behind, which it removes, from a checkpoint that was damaged, which it keeps.
-A checkpoint expires only from the list, and is then deleted only if it is as we wrote it.
+While a checkpoint is being written or deleted, a marker file names it. The next trainer can then
+tell a crash's leftovers, which it removes, from a corrupted checkpoint, which it keeps.
+
+Only checkpoints in the state file expire, and they are deleted only if unchanged since we wrote
+them.
 """
 
 import contextlib
@@ -11,7 +13,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from tpu_trainer.checkpoints import choosing, files, listing, provenance, resuming
+from tpu_trainer.checkpoints import bundle, latest, provenance, resume_state, state_file
 from tpu_trainer.checkpoints.snapshot import Snapshot
 from tpu_trainer.common import background, ownership, storage
 from tpu_trainer.common.bucket_errors import BucketError
@@ -24,31 +26,31 @@ class CheckpointWriteError(TrainerError):
 
 
 def recover(model_dir: str) -> str | None:
-    """Clears up after the last trainer, and returns the checkpoint to continue from.
+    """Cleans up after the last trainer, and returns the checkpoint to resume from.
 
-    Needs the folder's lease.
+    The caller must hold the folder's lease.
     """
     ownership.delete_drafts(model_dir)
     provenance.take_over(model_dir)
-    for doing, checkpoint in files.marked_in(model_dir):
+    for doing, checkpoint in bundle.marked_in(model_dir):
         _settle(model_dir, doing, checkpoint)
-        _unmark(files.marker(doing, checkpoint))
-    latest = choosing.repair(model_dir)
+        _unmark(bundle.marker(doing, checkpoint))
+    newest = latest.repair(model_dir)
     provenance.require_receipts(model_dir)
-    return latest
+    return newest
 
 
 def _settle(model_dir: str, doing: str, checkpoint: str) -> None:
-    """In a bucket a marker may outlast later saves, and must not then undo them."""
-    latest = next(reversed(listing.listed_here(model_dir)), "")
+    """Completes or undoes an interrupted save or deletion, unless later saves overtook it."""
+    newest = next(reversed(state_file.listed_here(model_dir)), "")
     if doing == "deleting":
-        if checkpoint != latest:
+        if checkpoint != newest:
             ownership.delete(checkpoint)
-    elif (files.step_in_name(checkpoint) or 0) >= (files.step_in_name(latest) or 0):
-        if files.damage_of(checkpoint) is not None:
+    elif (bundle.step_in_name(checkpoint) or 0) >= (bundle.step_in_name(newest) or 0):
+        if bundle.damage_of(checkpoint) is not None:
             ownership.delete(checkpoint)
         elif ownership.is_unchanged(checkpoint):
-            listing.put_last(model_dir, checkpoint)
+            state_file.put_last(model_dir, checkpoint)
 
 
 def _unmark(marker: str) -> None:
@@ -56,12 +58,16 @@ def _unmark(marker: str) -> None:
 
 
 def make_latest(model_dir: str, checkpoint: str) -> None:
-    """Goes back to a checkpoint that was kept elsewhere. Later ones stay. Needs the lease."""
-    listing.put_last(model_dir, files.copy(checkpoint, model_dir))
+    """Rolls back to a checkpoint kept elsewhere, leaving later ones in place. Needs the lease."""
+    state_file.put_last(model_dir, bundle.copy(checkpoint, model_dir))
 
 
 class CheckpointDirectory:
-    """Use it after `recover`, while holding the folder's lease, and `wait` before letting go."""
+    """Saves checkpoints and prunes old ones.
+
+    Create it after `recover`, hold the folder's lease while using it, and call `wait` before
+    releasing the lease.
+    """
 
     def __init__(
         self, model_dir: str, keep_max: int | None, keep_every_hours: float | None
@@ -73,7 +79,7 @@ class CheckpointDirectory:
         present = set(storage.names_in(model_dir))
         own = [
             path
-            for path in listing.listed_here(model_dir)
+            for path in state_file.listed_here(model_dir)
             # One in a subfolder is not ours to prune.
             if path == os.path.join(model_dir, os.path.basename(path))
             and os.path.basename(path) + ".index" in present
@@ -83,25 +89,29 @@ class CheckpointDirectory:
         self._pruners: list[tuple[Future[None], Sequence[str]]] = []  # With what each deletes.
 
     def save(
-        self, snapshot: Snapshot, meta_graph: bytes, step: int, position: resuming.Position | None
+        self,
+        snapshot: Snapshot,
+        meta_graph: bytes,
+        step: int,
+        position: resume_state.Position | None,
     ) -> str:
-        """Returns once it is whole and listed. A bucket's old ones are deleted after that."""
+        """Returns the prefix once it is complete and listed. Pruning a bucket is asynchronous."""
         prefix = os.path.join(self._model_dir, f"model.ckpt-{step}")
-        if any(step in map(files.step_in_name, expired) for _, expired in self._pruners):
+        if any(step in map(bundle.step_in_name, expired) for _, expired in self._pruners):
             self.wait()
-        files.drop_local_copy()  # The new one needs its room.
+        bundle.drop_local_copy()  # The new one needs the disk space.
         try:
-            prefix = files.make_way(prefix)
-            storage.write(files.marker("saving", prefix), "")
-            resuming.write(self._model_dir, step, position)
+            prefix = bundle.make_way(prefix)
+            storage.write(bundle.marker("saving", prefix), "")
+            resume_state.write(self._model_dir, step, position)
             uploaded_from = snapshot.write(prefix, meta_graph)
             expired = self._add_to_list(prefix)
             if uploaded_from:
                 self._tidy_in_background(prefix, expired)
-                files.keep_local_copy(prefix, uploaded_from)
+                bundle.keep_local_copy(prefix, uploaded_from)
             else:
                 self._tidy(prefix, expired)
-                resuming.prune(self._model_dir)
+                resume_state.prune(self._model_dir)
         except BucketError as error:  # Clearing up would fail too. The next trainer does it.
             raise type(error)(f"Could not write the checkpoint {prefix}. {error}") from None
         except storage.ERRORS as error:
@@ -125,21 +135,21 @@ class CheckpointDirectory:
         self._written_at[newest] = time.time()
         surplus = list(self._written_at)[: -self._keep_max] if self._keep_max else []
         expired = [path for path in surplus if not self._keep_for_good(self._written_at.pop(path))]
-        expired = [*filter(files.has_usual_name, expired)]
-        storage.for_each(lambda path: storage.write(files.marker("deleting", path), ""), expired)
-        # The list changes first, so that it never names a checkpoint that is gone.
-        listing.write_list(self._model_dir, list(self._written_at))
+        expired = [*filter(bundle.has_usual_name, expired)]
+        storage.for_each(lambda path: storage.write(bundle.marker("deleting", path), ""), expired)
+        # Update the state file first, so that it never names a deleted checkpoint.
+        state_file.write_list(self._model_dir, list(self._written_at))
         return expired
 
     def _tidy(self, newest: str, expired: Sequence[str]) -> None:
         for path in expired:
-            step = files.step_in_name(path)
+            step = bundle.step_in_name(path)
             if not ownership.delete(path):
                 logger.info("Keeping %s, which is not as tpu-trainer wrote it.", path)
-            elif step is not None and step != files.step_in_name(newest):
-                resuming.write(self._model_dir, step, None)
-        markers = [files.marker("deleting", path) for path in expired]
-        storage.for_each(_unmark, [*markers, files.marker("saving", newest)])
+            elif step is not None and step != bundle.step_in_name(newest):
+                resume_state.write(self._model_dir, step, None)
+        markers = [bundle.marker("deleting", path) for path in expired]
+        storage.for_each(_unmark, [*markers, bundle.marker("saving", newest)])
 
     def _tidy_in_background(self, newest: str, expired: Sequence[str]) -> None:
         def tidy() -> None:

@@ -1,4 +1,4 @@
-"""Keeps the newest SavedModels in a folder. Those that someone else put there are not counted."""
+"""Keeps the newest SavedModels in a folder. Exports that we did not write are left alone."""
 
 import os
 import re
@@ -9,13 +9,19 @@ _STANDARD = re.compile(r"saved_model\.pb|variables/variables\.(index|data-\d{5}-
 
 
 def exports_in(folder: str) -> list[str]:
-    """Oldest first. Each is named after its time, in ten digits."""
+    """The exports in `folder`, oldest first. Each is named with a ten-digit timestamp."""
     names = (name for name in storage.names_in(folder) if re.fullmatch("[0-9]{10}", name))
     return [os.path.join(folder, name) for name in names]
 
 
+def is_export(path: object) -> bool:
+    if not isinstance(path, str | bytes):
+        return False
+    return os.fsdecode(path) in exports_in(os.path.dirname(os.fsdecode(path)) or ".")
+
+
 def rotate(newest: str, keep: int) -> None:
-    """Adds an export that has just been written to the rotation, and deletes the oldest in it."""
+    """Records the export `newest`, and deletes our oldest ones so that `keep` remain."""
     _record(newest, _files_of(newest))
     older = [
         export
@@ -29,8 +35,8 @@ def rotate(newest: str, keep: int) -> None:
 
 
 def adopt(export: str) -> None:
-    """Adds one that is known to be ours, though it was written before there were receipts."""
-    if export in exports_in(os.path.dirname(export)) and not ownership.recorded_in(export):
+    """Writes a receipt for an export of ours that predates receipts."""
+    if is_export(export) and not ownership.recorded_in(export):
         _record(export, [*filter(_STANDARD.fullmatch, _files_of(export))])
 
 
@@ -44,5 +50,5 @@ def _record(export: str, names: list[str]) -> None:
 
 
 def _name_on_receipt(export: str) -> str:
-    """The receipt lies inside, because programs take every name beside it for an export."""
+    """The receipt is inside the export: programs take every sibling folder for an export."""
     return os.path.join(export, os.path.basename(export))

@@ -1,7 +1,8 @@
-"""Lets one process at a time write to a folder, with nothing but files that it can list.
+"""A lock on a folder that needs only file writes and listings, so it works in a bucket.
 
-A claimant writes a file of its own, and then looks for others. A holder rewrites its file every
-few seconds, so one that has died is known by its silence, or at once if it was on this machine.
+A claimant writes its own claim file, and then looks for others. The holder rewrites its file every
+few seconds as a heartbeat. A dead holder is detected when that stops, or at once if it was on this
+machine.
 """
 
 import contextlib
@@ -35,6 +36,8 @@ class FolderInUseError(UsageError):
 
 @dataclasses.dataclass(frozen=True)
 class ProcessId:
+    """Identifies a process across machines, containers and reboots."""
+
     host: str
     namespace: str  # Process numbers start again in each container, and after each boot.
     pid: int
@@ -50,7 +53,7 @@ class ProcessId:
         return cls(socket.gethostname(), namespace, os.getpid(), _start_of(psutil.Process()))
 
     def is_running(self) -> bool | None:
-        """None if that cannot be seen from here."""
+        """Whether it is alive, or None if this process cannot tell."""
         here = ProcessId.current()
         if (self.host, self.namespace) != (here.host, here.namespace):
             return None
@@ -65,7 +68,7 @@ class ProcessId:
 
 
 class Lease:
-    """A context manager, which its owner may enter again while it holds it."""
+    """A re-entrant context manager that holds `folder`. `role` names the holder in messages."""
 
     def __init__(self, folder: str, role: str) -> None:
         self._folder = folder
@@ -86,7 +89,7 @@ class Lease:
             self._withdraw()
 
     def confirm(self) -> None:
-        """A holder that was frozen for long enough has been taken for dead."""
+        """Raises if the lease was lost, as it is when its holder is frozen for long enough."""
         if self._is_displaced():
             raise TrainerError(
                 f"Another {self._role} took over {self._folder} while this one was not "
@@ -100,7 +103,7 @@ class Lease:
             self._write(holds=False)
             for rival in self._rivals():
                 self._outlast(rival)
-            # In a bucket it is too soon to write again. The first beat will.
+            # A bucket allows one write a second to a name, so there the first heartbeat does this.
             if not storage.in_bucket(self._folder):
                 self._write(holds=True)
         except BaseException as error:
@@ -115,7 +118,7 @@ class Lease:
         self._heart.start()
 
     def _outlast(self, rival: str) -> None:
-        """Returns once `rival` is gone or dead. Of two rival claims, the first by name wins."""
+        """Waits until `rival` is withdrawn or dead, or raises. Ties go to the first by name."""
         first = content = storage.read(rival)
         started, has_said = time.monotonic(), False
         while content is not None:
@@ -163,8 +166,9 @@ class Lease:
             "holds": holds,
             "beat": time.time(),
         }
-        # In place, so that a crash leaves no draft. A reader that catches it half done reads again.
-        # Of one length, since TensorFlow will not read an object that has just become shorter.
+        # Written in place, so that a crash leaves no draft; a reader that sees half of it reads
+        # again. Padded to a fixed length, since TensorFlow cannot read an object that has just
+        # shrunk.
         storage.write(self._path, json.dumps(claim).ljust(_CLAIM_BYTES))
 
     def _withdraw(self) -> None:
@@ -176,6 +180,7 @@ class Lease:
 
 
 def claims_on(folder: str) -> list[str]:
+    """The paths of the claim files in `folder`, live or not."""
     paths = {name: os.path.join(folder, name) for name in storage.names_in(folder)}
     return [
         path
@@ -204,7 +209,7 @@ def _parse(content: bytes) -> dict[str, Any] | None:
 
 
 def _age(path: str, now: str) -> float:
-    """By the store's own clock, since two machines' clocks may differ."""
+    """The seconds from `path`'s mtime to that of the file `now`. Machines' clocks may differ."""
     try:
         return (storage.stat(now)[1] - storage.stat(path)[1]) / 1e9
     except tf.errors.NotFoundError:

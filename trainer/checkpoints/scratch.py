@@ -1,4 +1,4 @@
-"""Temporary folders on this machine, for files on their way somewhere else."""
+"""Local temporary folders, for staging uploads, downloads and copies."""
 
 import contextlib
 import dataclasses
@@ -19,10 +19,11 @@ _MOST_SECS_BESIDE_A_RUN = 7 * 24 * 3600
 
 
 class Scratch:
-    """A folder that lasts as long as this object. A killed process's is removed by the next.
+    """A folder that lasts as long as this object. Those of dead processes are cleaned up.
 
     Args:
-        parent: Where to hide it, if files are to be linked or renamed. By default `TMPDIR`.
+        parent: Where to create it, hidden, if files are to be linked or renamed. By default
+            `TMPDIR`.
     """
 
     def __init__(self, parent: str | None = None) -> None:
@@ -52,6 +53,6 @@ def _delete(root: str, pid: int) -> None:
 
 def _is_abandoned(owner: pathlib.Path, may_be_remote: bool) -> bool:
     is_running = ProcessId(**json.loads(owner.read_text())).is_running()
-    if is_running is None and may_be_remote:  # A machine that was taken away never comes back.
+    if is_running is None and may_be_remote:  # A preempted machine never comes back to clean up.
         return time.time() - owner.stat().st_mtime > _MOST_SECS_BESIDE_A_RUN
     return is_running is False

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_trainer.checkpoints import files
+from tpu_trainer.checkpoints import bundle
 from tpu_trainer.checkpoints.scratch import Scratch
 from tpu_trainer.common import storage, tf_internals
 from tpu_trainer.common.errors import UsageError
@@ -14,6 +14,8 @@ from tpu_trainer.common.errors import UsageError
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
+    """The tensors of one checkpoint, held in memory until they are written."""
+
     names: Sequence[bytes]
     slices: Sequence[bytes]  # Where each tensor lies in a partitioned variable, else empty.
     tensors: Sequence[tf.Tensor]
@@ -30,9 +32,10 @@ def write_tensors(
     tensors: Sequence[Any],
     meta_graph: bytes | None = None,
 ) -> Scratch | None:
-    """Writes to a free name. For a bucket, returns the folder from which the files were uploaded.
+    """Writes a checkpoint to a free name. For a bucket, returns the local staging folder.
 
-    Saving straight to one would upload each under a draft's name, and copy it, in 6 requests.
+    Saving straight to a bucket would upload each file under a temporary name and then copy it,
+    which takes 6 requests.
     """
 
     def save(draft: str) -> None:
@@ -49,18 +52,18 @@ def write_tensors(
     if storage.in_bucket(prefix):
         scratch = Scratch()
         save(scratch.path_for(prefix))
-        files.publish(scratch.path_for(prefix), prefix, storage.copy)
+        bundle.publish(scratch.path_for(prefix), prefix, storage.copy)
         return scratch
-    with files.drafting(prefix) as draft:
+    with bundle.drafting(prefix) as draft:
         save(draft)
-        for path in files.parts_of(draft):
+        for path in bundle.parts_of(draft):
             storage.make_durable(path)
     return None
 
 
 def check_shapes(checkpoint: str, wanted: Mapping[str, tf.TensorShape]) -> None:
-    """TensorFlow would restore a variable to whatever shape was saved, without a word."""
-    with files.readable(checkpoint) as source:
+    """Raises on a shape mismatch. TensorFlow would silently give a variable the saved shape."""
+    with bundle.readable(checkpoint) as source:
         saved = tf.compat.v1.train.NewCheckpointReader(source).get_variable_to_shape_map()
     for name, shape in wanted.items():
         if name in saved and not shape.is_compatible_with(saved[name]):

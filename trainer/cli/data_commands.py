@@ -3,25 +3,25 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from absl.flags import FlagValues
-
+from tpu_trainer.cli.parser import Invocation
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import some_of
-from tpu_trainer.input import checking, conversion
+from tpu_trainer.input import conversion, data_check
 from tpu_trainer.input.sources import open_source
-from tpu_trainer.input.splitting import Splits
+from tpu_trainer.input.splits import Splits
 
 _MOST_ROWS = 20
 
 
-def check(flags: FlagValues) -> dict[str, Any]:
-    source = open_source(flags.data_dir, flags.dataset)
-    found = checking.check(source)
+def check(call: Invocation) -> dict[str, Any]:
+    config = call.config
+    source = open_source(config.data_dir, config.dataset)
+    found = data_check.check(source)
     print(f"{source.location}: {len(source.class_names):,} classes")
     for split, findings in found.items():
         print(*_describe(split, findings, source.class_names), sep="\n")
-    splits = Splits(source, flags.train_split, flags.eval_split, flags.test_split)
-    if flags.train_split or flags.eval_split or len(source.splits) > 1:
+    splits = Splits(source, config.train_split, config.eval_split, config.test_split)
+    if config.train_split or config.eval_split or len(source.splits) > 1:
         splits.check()
     return {
         "examples": {split: findings.count for split, findings in found.items()},
@@ -36,18 +36,21 @@ def check(flags: FlagValues) -> dict[str, Any]:
     }
 
 
-def convert(flags: FlagValues) -> dict[str, Any]:
-    if flags.output_dir is None:
+def convert(call: Invocation) -> dict[str, Any]:
+    config = call.config
+    if config.output_dir is None:
         raise UsageError("data convert needs --output_dir, the folder to write to.")
     for name in ("train_split", "eval_split", "test_split"):
-        if flags[name].present:
+        if name in config.given:
             raise UsageError(f"data convert writes every split whole. Pass --{name} when training.")
-    source = open_source(flags.data_dir, flags.dataset)
-    folder, examples = conversion.convert(source, flags.output_dir, flags.image_size, flags.shards)
+    source = open_source(config.data_dir, config.dataset)
+    folder, examples = conversion.convert(
+        source, config.output_dir, config.image_size, call.flags.shards
+    )
     return {"examples": examples, "folder": folder}
 
 
-def _describe(split: str, found: checking.Findings, classes: Sequence[str]) -> Iterator[str]:
+def _describe(split: str, found: data_check.Findings, classes: Sequence[str]) -> Iterator[str]:
     sizes = [f"{width}x{height}" for (width, height), _ in found.sizes.most_common()]
     yield f"{split}: {found.count:,} images; sizes {some_of(sizes, 3) or 'none'}"
     if found.is_labelled and found.count:

@@ -9,12 +9,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from absl.flags import FlagValues
-
 import tpu_trainer
+from tpu_trainer.bootstrap import chips, runtime
+from tpu_trainer.cli.parser import Invocation
 from tpu_trainer.common.errors import TrainerError
-from tpu_trainer.machine import chips, runtime
-from tpu_trainer.preflight import compiling
+from tpu_trainer.preflight import compiler
 
 _PACKAGES = (
     "tensorflow", "tensorflow-tpu", "libtpu", "keras", "tf-keras", "tensorflow-datasets",
@@ -24,18 +23,18 @@ _PATIENCE_SECS = 600
 _FATAL = re.compile(r"F\d{4} |[-\d]+ [:.\d]+: F ")  # As Abseil and TensorFlow log it.
 
 
-def doctor(flags: FlagValues) -> dict[str, Any]:
+def doctor(call: Invocation) -> dict[str, Any]:
     versions = {"tpu-trainer": tpu_trainer.__version__, "python": platform.python_version()}
     versions |= {name: found for name in _PACKAGES if (found := runtime.version_of(name))}
     problems = list(dict.fromkeys(_problems_with_packages(versions)))
-    seen = {} if problems else _look_with_tensorflow(flags.selftest)
+    seen = {} if problems else _look_with_tensorflow(call.flags.selftest)
     problems += seen.get("problems", [])
     rows = {
         **versions,
         "TPU chips": chips.find() or "none",
         "Named TPU": runtime.tpu_in_environment() or "none",
         "Devices": ", ".join(seen.get("devices", ["unknown"])),
-        "Preflight": "ready" if compiling.is_installed() else "no compiler, so no memory check",
+        "Preflight": "ready" if compiler.is_installed() else "no compiler, so no memory check",
         "Self-test": seen.get("selftest", {}).get("summary", "not run"),
     }
     print(*(f"{name + ':':<22}{value}" for name, value in rows.items()), sep="\n")
@@ -62,7 +61,7 @@ def _problems_with_packages(versions: dict[str, str]) -> Iterator[str]:
 
 
 def _look_with_tensorflow(trains: bool) -> dict[str, Any]:
-    command = [sys.executable, "-m", f"{__package__}.selftest", *["train"] * trains]
+    command = [sys.executable, "-m", f"{__package__}.selftest", *(["train"] if trains else [])]
     try:
         done = subprocess.run(command, capture_output=True, timeout=_PATIENCE_SECS)
     except subprocess.TimeoutExpired:

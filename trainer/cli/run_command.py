@@ -1,58 +1,105 @@
-"""`run`: a legacy program in place of a recipe."""
+"""`run`: an unedited program in place of a recipe."""
 
 import importlib
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
 
-from absl.flags import FlagValues
-
-from tpu_trainer.cli import startup
+from tpu_trainer.bootstrap import gpus, loading, options, runtime
 from tpu_trainer.cli.commands import status_of
+from tpu_trainer.cli.parser import Invocation
 from tpu_trainer.common import json_text
 from tpu_trainer.common.errors import UsageError
+from tpu_trainer.experiment.metric import Metric
+from tpu_trainer.experiment.program_sidecar import ProgramSidecar
 from tpu_trainer.legacy import launcher
-from tpu_trainer.machine import runtime
 from tpu_trainer.preflight.accelerators import Accelerator
 
 
-def run(flags: FlagValues, program: Sequence[str]) -> int:
-    """`program` is what would follow `python`. Returns the exit status."""
-    tensorflow = None if flags.tensorflow == "auto" else int(flags.tensorflow)
-    if not program or list(program) == ["-m"]:
+def run(call: Invocation) -> int:
+    """`call.paths` is what would follow `python`. Returns the exit status."""
+    flags, config = call.flags, call.config
+    if not call.paths or call.paths == ["-m"]:
         raise UsageError(
             "run needs a program: `tpu-trainer run SCRIPT ...` or `run -m MODULE ...`."
         )
-    if flags.check:
-        return _check(program, tensorflow)
-    if flags.preflight is not None:
-        return _preflight(flags, program, tensorflow)
-    if flags.largest_batch:
+    if config.largest_batch and flags.preflight is None:
         raise UsageError("--largest_batch is part of a preflight. Add --preflight=v5e-8, say.")
-    launcher.prepare(program, tensorflow)()
+    for name in sorted(config.given & {"best_metric", "higher_is_better", "eval_timeout"}):
+        if not flags.sidecar:
+            raise UsageError(f"With run, --{name} is for the sidecar. Add --sidecar.")
+    if flags.check:
+        return _check(call)
+    with options.using(num_shards=config.num_shards, progress_hook=_progress_hook()):
+        os.environ.update(options.for_child_processes())
+        if flags.preflight is not None:
+            return _preflight(call, Accelerator.named(flags.preflight))
+        if flags.sidecar:
+            _as_the_sidecar(call)
+        else:
+            _prepare(call)()
     return 0
 
 
-def _preflight(flags: FlagValues, program: Sequence[str], tensorflow: int | None) -> int:
-    accelerator = Accelerator.named(flags.preflight)
-    runtime.leave_chips_alone()
-    start = launcher.prepare(program, tensorflow)
-    importlib.import_module("tensorflow")  # First, since the old names are put back as it loads.
-    from tpu_trainer.cli import preflight_command
+def _prepare(call: Invocation) -> Callable[[], object]:
+    flags = call.flags
+    return launcher.prepare(call.paths, _version(flags.tensorflow), _version(flags.tf_keras))
 
-    with preflight_command.diverted(accelerator, flags.largest_batch) as result:
+
+def _version(flag: str) -> int | None:
+    return None if flag == "auto" else int(flag)
+
+
+def _progress_hook() -> Callable[[], Any] | None:
+    """The program has loaded TensorFlow by the time that the hook is made."""
+
+    def make() -> Any:
+        from tpu_trainer.experiment.progress import ProgramProgress
+
+        return ProgramProgress()
+
+    return make if sys.stderr.isatty() else None
+
+
+def _as_the_sidecar(call: Invocation) -> None:
+    """It leaves the machine's TPU to the trainer, and its GPUs too unless some were named."""
+    sidecar = ProgramSidecar(call.config.eval_timeout, Metric.of(call.config))
+    runtime.leave_chips_alone()
+    if not gpus.were_chosen():
+        os.environ[gpus.VISIBLE_VARIABLE] = ""
+    start = _prepare(call)
+    try:
+        with options.using(sidecar=sidecar):
+            start()
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    if not sidecar.has_started:
+        raise UsageError(
+            "--sidecar needs a call of evaluate or train_and_evaluate; the program ended without "
+            "one. Pass its own flag for that, such as --do_eval."
+        )
+
+
+def _preflight(call: Invocation, accelerator: Accelerator) -> int:
+    runtime.leave_chips_alone()
+    start = _prepare(call)
+    importlib.import_module("tensorflow")  # First, since the old names are put back as it loads.
+    from tpu_trainer.experiment import preflight
+
+    with preflight.diverted(accelerator, call.config.largest_batch) as result:
         start()
     print(json_text.dumps(result))
     return status_of(result["fits"])
 
 
-def _check(paths: Sequence[str], tensorflow: int | None) -> int:
-    from tpu_trainer.legacy import checking, installing
+def _check(call: Invocation) -> int:
+    from tpu_trainer.legacy import installer, source_check
 
-    installing.install_for(None, 2)
-    startup.load_tensorflow(device=None)
-    files, findings = checking.check(paths, tensorflow)
-    for each in findings:
-        note = " (The program is ready for that.)" * each.is_guarded
-        print(f"{each.path}:{each.line}: {each.problem}{note}")
-    missing = sorted({each.name for each in findings if not each.is_guarded})
-    print(json_text.dumps({"files": files, "missing": missing}))
-    return int(bool(missing))
+    installer.install_for(None, 2)
+    loading.load_tensorflow(device=None)
+    report = source_check.check(call.paths, _version(call.flags.tensorflow))
+    summary = report.summary()
+    print(*report.findings, json_text.dumps(summary), sep="\n")
+    return int(bool(summary["missing"]))

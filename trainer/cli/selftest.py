@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tpu_trainer.cli import startup
+from tpu_trainer.bootstrap import gpus, loading
 from tpu_trainer.common import json_text
-from tpu_trainer.machine import gpus
 
 _STEPS = 20
 # A TPU multiplies in bfloat16, and a recent GPU in TensorFloat-32.
@@ -37,7 +36,7 @@ def _compare_with_the_cpu() -> dict[str, Any]:
     from tpu_trainer import devices
 
     placement = devices.tpu_or_fallback(None, None)
-    # With one device there would be no sum to check.
+    # With one device there would be no all-reduce to check.
     replicas = placement.replicas if placement.is_tpu else max(2, placement.replicas)
     actual, expected = (_trained(replicas, use_tpu) for use_tpu in (True, False))
     difference = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
@@ -91,5 +90,5 @@ def _trained(replicas: int, use_tpu: bool) -> Any:
 
 if __name__ == "__main__":
     os.environ.pop("TF_CONFIG", None)
-    startup.load_tensorflow(device=None)
+    loading.load_tensorflow(device=None)
     print(json_text.dumps(look(trains=sys.argv[1:] == ["train"])))

@@ -1,1 +1,1 @@
-"""What every layer may import: errors, the logger, and TensorFlow's private API."""
+"""Utilities that every layer may import: errors, logging, storage and TensorFlow's private API."""

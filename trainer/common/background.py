@@ -1,4 +1,4 @@
-"""A thread for calls that may block, so that their caller can go on, or stop waiting."""
+"""Threads for calls that may block, so that the caller can continue or stop waiting."""
 
 import functools
 import queue
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Background:
-    """Unlike an executor's thread, one that is stuck does not keep the process from exiting."""
+    """Runs calls in order on a daemon thread. Unlike an executor, it never blocks exit."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = (
@@ -39,7 +39,7 @@ class Background:
 
 
 def start(name: str, call: Callable[[], T]) -> Future[T]:
-    """Makes one call on a thread of its own."""
+    """Runs `call` on a new thread."""
     thread = Background(name)
     future = thread.submit(call)
     thread.close()
@@ -47,7 +47,7 @@ def start(name: str, call: Callable[[], T]) -> Future[T]:
 
 
 def map_in_threads(function: Callable[[S], T], items: Sequence[S], most_threads: int) -> list[T]:
-    """Every call has ended by the time that one's error is raised."""
+    """Like `map`, in parallel. If a call fails, its error is raised after all have finished."""
     threads = [Background("worker") for _ in items[:most_threads]]
     futures = [
         threads[index % len(threads)].submit(functools.partial(function, item))

@@ -1,4 +1,4 @@
-"""Writes logs from a thread, so that training never waits for a disk or a bucket."""
+"""Writes logs from a background thread, so that training never waits for a disk or a bucket."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from tpu_trainer.common.log import logger
 
 T = TypeVar("T")
 
-# An object cannot be appended to, so each batch uploads the whole file again.
+# Cloud Storage has no append, so each batch uploads the whole file again.
 BUCKET_INTERVAL_SECS = 15.0
 
 _writers: "weakref.WeakSet[BatchWriter[Any]]" = weakref.WeakSet()
@@ -21,13 +21,14 @@ _writers_lock = threading.Lock()
 
 
 class BatchWriter(Generic[T]):
-    """Passes what is added to `write`, in order: at once on a disk, at intervals in a bucket.
+    """Passes added items to `write` in order: at once on a disk, at intervals in a bucket.
 
-    A failed write is a warning, since a lost log is no reason to stop training. What a bucket did
-    not take is offered again with the next batch.
+    A failed write is only a warning, since a lost log is no reason to stop training. In a bucket, a
+    failed batch is retried with the next one.
 
     Args:
         path: The file or folder that `write` writes to.
+        write: Writes a list of items.
     """
 
     def __init__(self, path: str, write: Callable[[list[T]], None]) -> None:
@@ -50,7 +51,7 @@ class BatchWriter(Generic[T]):
             self._start()
 
     def hurry(self) -> None:
-        """Starts on whatever is waiting, without regard to the interval."""
+        """Starts writing pending items now, ignoring the interval."""
         with self._changed:
             if self._waiting or self._refused or self._is_working:
                 self._is_hurried = True
@@ -58,7 +59,7 @@ class BatchWriter(Generic[T]):
                 self._changed.notify_all()
 
     def wait(self) -> None:
-        """Returns once all that was added before `hurry` has been tried."""
+        """Blocks until a write has been attempted for every item added before `hurry`."""
         with self._changed:
             self._changed.wait_for(lambda: not self._is_hurried)
 
@@ -82,7 +83,7 @@ class BatchWriter(Generic[T]):
                     return
 
     def _try(self, batch: list[T]) -> list[T]:
-        """Returns what is worth trying again."""
+        """Writes `batch`. Returns the items to retry."""
         try:
             self._write(batch)
         except Exception as error:
@@ -108,7 +109,7 @@ def flush_all() -> None:
 
 @contextlib.contextmanager
 def flushing() -> Iterator[None]:
-    """Flushes however the block ends. A signal waits for that."""
+    """Flushes all logs when the block exits, even on an error. Signals wait for the flush."""
     try:
         yield
     finally:

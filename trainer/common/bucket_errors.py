@@ -1,7 +1,7 @@
-"""Tells a refusal by Cloud Storage from an outage, and says what to do about each.
+"""Classifies Cloud Storage failures as permanent or transient, and suggests a remedy.
 
-TensorFlow raises these as several classes, some of which also mean a missing or corrupt file. Only
-the text, which survives every wrapping, has the HTTP status.
+TensorFlow raises them as several error classes, some of which also mean a missing or corrupt file.
+Only the message has the HTTP status, and only the message survives re-wrapping.
 """
 
 import re
@@ -12,11 +12,11 @@ _FAILED_REQUEST = re.compile(
     r"Error executing an HTTP request: "
     r"(?:HTTP response code (?P<status>\d+)|libcurl code (?P<curl>\d+) meaning '(?P<meaning>.*?)',)"
 )
-_BAD_CERTIFICATES = ("60", "77")  # libcurl's codes. No retry mends these.
+_BAD_CERTIFICATES = ("60", "77")  # libcurl's codes. Retrying does not help.
 
 
 class BucketError(TrainerError):
-    """Not an `OSError`, which readers of data take to mean that one file is bad."""
+    """A failed request. Not an `OSError`, which data readers take to mean one bad file."""
 
 
 class BucketUnavailableError(BucketError, TransientError):
@@ -28,8 +28,8 @@ class NoSuchBucketError(BucketError, UsageError):
 
 
 def from_message(message: str, path: str | None = None) -> BucketError | None:
-    """The error that TensorFlow's `message` stands for. A missing object is not one."""
-    # One of ours that Python raised inside a dataset arrives as text.
+    """The `BucketError` that TensorFlow's `message` describes. A missing object gives None."""
+    # A BucketError raised by Python code inside a dataset arrives as text.
     for kind in (BucketError, BucketUnavailableError, NoSuchBucketError):
         if ours := re.search(rf"\b{kind.__name__}: (.*)", message):
             return kind(ours[1])
@@ -64,7 +64,7 @@ def from_message(message: str, path: str | None = None) -> BucketError | None:
 
 
 def behind(error: BaseException) -> BucketError | None:
-    """The failed request that led to `error`, whoever has caught and renamed it since."""
+    """The failed request in `error`'s chain of causes, if there is one."""
     seen: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in seen:

@@ -4,15 +4,23 @@ import numbers
 
 
 class TrainerError(Exception):
-    """Its message says all there is to know. The command line shows no traceback, and exits 1."""
+    """An error whose message is enough. The command line shows no traceback, and exits 1."""
 
 
 class UsageError(TrainerError, ValueError):
-    """An argument, a flag or the data is wrong. The command line exits with status 2."""
+    """An argument, a flag or the data is wrong. It is also a `ValueError`.
+
+    The message gives the rule, the value received and a remedy. The command line exits with status
+    2.
+    """
 
 
 class UnsupportedError(UsageError, NotImplementedError):
-    """A program asks for something that we do not do."""
+    """A program uses a feature that tpu-trainer does not implement.
+
+    It is a `UsageError` and a `NotImplementedError`. The message names the feature, and an
+    alternative if there is one.
+    """
 
 
 class TpuRuleError(UsageError):
@@ -26,7 +34,7 @@ class TransientError(TrainerError):
 
 
 class DevicesLostError(TransientError):
-    """A TPU or a worker has gone. Run the same command again."""
+    """A TPU or a worker was lost, as in a preemption. Run the same command again."""
 
 
 class UnreachableError(TrainerError):

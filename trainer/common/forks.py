@@ -1,4 +1,4 @@
-"""A forked child has none of its parent's threads, and TensorFlow would wait for them for ever."""
+"""Detects a fork made after TensorFlow started its threads, which would make the child hang."""
 
 import os
 

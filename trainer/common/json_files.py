@@ -1,4 +1,4 @@
-"""Reads and writes our JSON files. Each object in one says which version of its format it has."""
+"""Reads and writes our JSON and JSON Lines files. Every object has a `format_version`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -33,14 +33,14 @@ def parse(content: bytes, path: str, version: int, *required: str) -> dict[str, 
 
 
 def write(path: str, version: int, entries: Mapping[str, Any]) -> None:
-    """A reader sees the old file or the new one, never a part of either."""
+    """Writes atomically. Refuses to overwrite a file that is not in our format."""
     if not ownership.may_overwrite(path, is_ours):
         raise _taken(path)
     storage.replace(path, dumps({_VERSION: version, **entries}, indent=2) + "\n")
 
 
 def is_ours(content: bytes) -> bool:
-    """The signature of what `write` writes."""
+    """Whether `content` is in the format that `write` writes."""
     return _VERSION in (_parse(content) or {})
 
 
@@ -73,7 +73,7 @@ def append_lines(path: str, version: int, lines: Sequence[Mapping[str, Any]]) ->
 
 
 def _has_our_lines(content: bytes) -> bool:
-    """Or the start of one, which a crash cut short."""
+    """Whether `content` has one of our lines, or the start of one that a crash truncated."""
     return _LINE_START in content or _LINE_START.startswith(content.rstrip(b"\0"))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def dumps(entries: Mapping[str, Any], indent: int | None = None) -> str:
+def dumps(entries: Any, indent: int | None = None) -> str:
     """Strict JSON, from NumPy's values too. Infinity and NaN, which it lacks, become null."""
     return json.dumps(_plain(entries), indent=indent, allow_nan=False)
 

@@ -1,8 +1,8 @@
-"""The one rule for losing a file: we delete or overwrite only what we can prove that we wrote.
+"""Protects users' files: we delete or overwrite only what we can prove that we wrote.
 
 A name that merely looks like one of ours proves nothing. There are three proofs:
 
-- A token: the name holds 128 random bits that we drew, as a draft's or a lease's does.
+- A token: the name holds 128 random bits that we generated, as a draft's or a lease's does.
 - A signature: the content is in a format of our own, as `finished.json`'s is.
 - A receipt: `.tpu-trainer/NAME.json` lists the files that we wrote as NAME, and they are unchanged.
   Checkpoints and exports need one, since TensorFlow and people write the same formats.
@@ -32,7 +32,8 @@ Signature = Callable[[bytes], bool]
 _Receipt = Mapping[str, Sequence[str]]
 
 _TOKEN = re.compile(r"\.?(lease|tpu-trainer-[a-z]+)-[0-9a-f]{32}")
-# Too large to read again, so known by size. The index beside them has every tensor's checksum.
+# These are too large to hash, so their fingerprint is their size. The index beside them has every
+# tensor's checksum.
 _BULKY = re.compile(r".*\.(data-\d{5}-of-\d{5}|meta|pb|pbtxt)")
 
 
@@ -68,13 +69,13 @@ def delete(path: str, signature: Signature | None = None) -> bool:
 
 
 def delete_drafts(folder: str) -> None:
-    """Deletes those that a killed process left. Needs the folder's lease."""
+    """Deletes the drafts that a killed process left. Needs the folder's lease."""
     names = filter(storage.is_draft, storage.names_in(folder))
     storage.for_each(delete, [os.path.join(folder, name) for name in names])
 
 
 def delete_if_empty(folder: str) -> None:
-    """For a folder that we made, once we have deleted what we put there."""
+    """Removes a folder that we made, if nothing is left in it."""
     storage.remove_if_empty(os.path.join(folder, RECEIPTS))
     storage.remove_if_empty(folder)
 
@@ -84,12 +85,12 @@ def has_token(name: str) -> bool:
 
 
 def is_empty(content: bytes) -> bool:
-    """The signature of a marker, whose name is all that it says."""
+    """The signature of a marker file, which has no content."""
     return not content
 
 
 def read(path: str, signature: Signature) -> bytes | None:
-    """None unless a file is there that `signature` recognises."""
+    """The content of `path`, or None unless it is a file that `signature` recognises."""
     content = _content(path)
     return content if isinstance(content, bytes) and signature(content) else None
 
@@ -101,11 +102,12 @@ def may_overwrite(path: str, signature: Signature) -> bool:
 
 
 def record(path: str, sources: Mapping[str, str]) -> None:
-    """Writes the receipt for `path`. Do so before the files appear, and a crash leaves no orphan.
+    """Writes the receipt for `path`. Call it before the files appear, so a crash orphans none.
 
     Args:
-        sources: For each file, relative to the folder of `path`, where its content is now. The
-            file that makes the others visible comes last.
+        path: The name under which the files are recorded.
+        sources: Maps each file, relative to the folder of `path`, to where its content is now. The
+            file that makes the others visible, such as an index, comes last.
     """
     marks = storage.for_each(_fingerprint, list(sources.values()))
     _write_receipt(path, {name: [mark] for name, mark in zip(sources, marks, strict=True) if mark})
@@ -123,12 +125,12 @@ def has_receipt(path: str) -> bool:
 
 
 def is_unchanged(path: str) -> bool:
-    """Whether it has a receipt, which those of its files that are left still match."""
+    """Whether `path` has a receipt, and those of its files that remain still match it."""
     return _unchanged_files(path) is not None
 
 
 def forget(path: str) -> None:
-    """Gives up the claim to `path`."""
+    """Deletes the receipt for `path`, and leaves its files."""
     storage.remove(_receipt_path(path))
 
 
@@ -162,7 +164,7 @@ def output(path: str, signature: Signature) -> Iterator[str]:
 
 
 def numbered(stem: str, ending: str = "") -> Iterator[str]:
-    """A name, and then those to try if it is taken."""
+    """Yields `name.ext`, `name_2.ext`, `name_3.ext` and so on."""
     yield stem + ending
     yield from (f"{stem}_{number}{ending}" for number in itertools.count(2))
 
@@ -188,7 +190,7 @@ def _write_receipt(path: str, receipt: _Receipt) -> None:
 
 
 def _read_receipt(path: str) -> _Receipt | None:
-    """One that is damaged, or from a later release, proves nothing."""
+    """Returns None for a receipt that is missing, damaged or from a later release."""
     content = _content(_receipt_path(path))
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
         entries = json.loads(content if isinstance(content, bytes) else b"")

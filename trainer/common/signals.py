@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into an exception, at once or when training has saved its work."""
+"""Turns SIGTERM and Ctrl-C into an exception, either at once or after a checkpoint is saved."""
 
 import contextlib
 import signal
@@ -14,11 +14,11 @@ _DEFAULTS: dict[int, Any] = {
 
 
 class Stopped(SystemExit):
-    """Unless it is caught, the process exits quietly with 128 + the signal's number."""
+    """Raised for a signal. Uncaught, it exits quietly with status 128 + the signal's number."""
 
 
 class _StoppedByKeyboard(Stopped, KeyboardInterrupt):
-    """Notebooks and programs expect this of Ctrl-C."""
+    """Also a `KeyboardInterrupt`, which notebooks and programs expect from Ctrl-C."""
 
 
 class _Handler:
@@ -38,7 +38,7 @@ _handler = _Handler()
 
 @contextlib.contextmanager
 def catching() -> Iterator[None]:
-    """A signal raises `Stopped`. One that the program handles or ignores is left to it."""
+    """In this block a signal raises `Stopped`, unless the program handles or ignores it."""
     taken = [
         each for each in _DEFAULTS if _can_handle() and signal.getsignal(each) == _DEFAULTS[each]
     ]
@@ -54,7 +54,7 @@ def catching() -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferring() -> Iterator[None]:
-    """A signal waits for `raise_if_pending` or the block's end. A second Ctrl-C does not."""
+    """Defers a signal until `raise_if_pending` or the block's end. A second Ctrl-C is immediate."""
     if not _can_handle():
         yield
         return

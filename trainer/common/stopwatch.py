@@ -1,4 +1,4 @@
-"""Keeps count of where time goes."""
+"""Accounts for a training call's wall time: compute, input, compiling and checkpoints."""
 
 import collections
 import contextlib
@@ -28,10 +28,18 @@ class Stopwatch:
         finally:
             self.secs[purpose] += time.perf_counter() - started
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._started += time.perf_counter() - started
+
     def split(self) -> dict[str, float]:
-        """The seconds since it was made, by purpose."""
+        """The seconds since the stopwatch was created, by category."""
         rest = max(0, time.perf_counter() - self._started - sum(self.secs.values()))
-        return {purpose: self.secs.get(purpose, 0) for purpose in _PHRASES} | {"other": rest}
+        return {each: max(0, self.secs.get(each, 0)) for each in _PHRASES} | {"other": rest}
 
 
 def describe(split: Mapping[str, float]) -> str:

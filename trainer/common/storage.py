@@ -29,7 +29,8 @@ ERRORS = (tf.errors.OpError, OSError, bucket_errors.BucketError)
 SECS_BETWEEN_CHANGES = 1.0
 _MOST_AT_ONCE = 8
 _MOST_BYTES_IN_MEMORY = 2**26
-# TensorFlow zeroes a whole block, of up to 512 MiB, before any read that would fit in one.
+# Larger than any cache block. For a smaller read, TensorFlow first zeroes a whole block of up to
+# 512 MiB.
 _BYTES_PER_REQUEST = 2**29 + 1
 _BYTES_PER_CHUNK = 2**20
 _DRAFT = ".tpu-trainer-draft-"
@@ -47,7 +48,7 @@ def in_bucket(path: str) -> bool:
 
 
 def names_in(folder: str) -> list[str]:
-    """Sorted. A folder that does not exist is empty."""
+    """The sorted names in `folder`, or none if it does not exist."""
     if in_bucket(folder):
         return sorted({name.rstrip("/") for name in _listing(folder)})
     try:
@@ -57,7 +58,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def entries_in(folder: str) -> dict[str, bool]:
-    """The names, sorted, and whether each is a folder. A file has none."""
+    """Maps each name in `folder`, sorted, to whether it is a folder. A file has no entries."""
     if in_bucket(folder):
         return dict(sorted((name.rstrip("/"), name.endswith("/")) for name in _listing(folder)))
     names = names_in(folder) if is_folder(folder) else []
@@ -65,7 +66,7 @@ def entries_in(folder: str) -> dict[str, bool]:
 
 
 def exists(path: str) -> bool:
-    """Asks a bucket afresh, where `gfile.exists` remembers a file for 5 s."""
+    """Whether `path` exists now. In a bucket, `gfile.exists` caches its answer for 5 s."""
     if not in_bucket(path):
         return bool(tf.io.gfile.exists(path))
     if _is_whole_bucket(path):
@@ -85,7 +86,7 @@ def is_folder(path: str) -> bool:
 
 
 def stat(path: str) -> tuple[int, int]:
-    """The size, and the time of writing in nanoseconds. A bucket's answer may be 5 s old."""
+    """The size, and the mtime in nanoseconds. A bucket's answer may be 5 s old."""
     with _requesting(path):
         found = tf.io.gfile.stat(path)
     return found.length, found.mtime_nsec
@@ -104,12 +105,13 @@ def files_under(folder: str) -> list[str]:
 
 
 def make_folder(folder: str) -> None:
-    """A bucket needs none, and TensorFlow would need `storage.buckets.get` to make one."""
+    """Creates `folder`, except in a bucket, where that would need `storage.buckets.get`."""
     if not in_bucket(folder):
         tf.io.gfile.makedirs(folder or ".")
 
 
 def read(path: str) -> bytes | None:
+    """The content of `path`, or None if it does not exist."""
     try:
         if in_bucket(path):
             content = io.BytesIO()
@@ -131,7 +133,7 @@ def write(path: str, content: bytes | str) -> None:
 
 
 def draft_in(folder: str) -> str:
-    """A new hidden path, for a file or a folder that is not yet whole."""
+    """A new hidden path in `folder`, for a file or folder that is still being written."""
     return os.path.join(folder, _DRAFT + uuid.uuid4().hex)
 
 
@@ -140,7 +142,7 @@ def is_draft(name: str) -> bool:
 
 
 def replace(path: str, content: bytes | str) -> None:
-    """A reader sees the old content or the new, never a part of either."""
+    """Writes atomically: a reader sees the old content or the new, never part of either."""
     if not is_local(path):  # An object appears whole, when its upload ends.
         write(path, content)
         return
@@ -154,7 +156,7 @@ def replace(path: str, content: bytes | str) -> None:
 
 
 def copy(source: str, destination: str) -> None:
-    """Copies one file, over any that is there. TensorFlow cannot copy within the service."""
+    """Copies one file, overwriting `destination`. TensorFlow has no server-side copy."""
     if in_bucket(source) and is_local(destination):
         with open(destination, "wb") as file:
             _download(source, file)
@@ -176,7 +178,7 @@ def move(source: str, destination: str) -> None:
 
 
 def make_durable(path: str) -> None:
-    """A machine that is taken away loses what its kernel had not yet written."""
+    """Flushes a local file to disk. A preempted machine loses its page cache."""
     if is_local(path):
         descriptor = os.open(path, os.O_RDWR)  # Windows flushes no file that is open to read.
         try:
@@ -186,7 +188,7 @@ def make_durable(path: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Removes a file or a folder, if it is there, whoever wrote it. Use `ownership.delete`."""
+    """Removes a file or folder, whoever wrote it. Callers should use `ownership.delete`."""
     if in_bucket(path):
         if not _delete(path):
             for_each(_delete, [*_objects_under(path), os.path.join(path, "")])
@@ -207,7 +209,7 @@ def remove_if_empty(folder: str) -> None:
 
 
 def for_each(function: Callable[[str], T], paths: Sequence[str]) -> list[T]:
-    """In a bucket the calls overlap, since each spends its time waiting."""
+    """Maps `function` over `paths`, in parallel if they are in a bucket."""
     if len(paths) > 1 and any(map(in_bucket, paths)):
         return background.map_in_threads(function, paths, _MOST_AT_ONCE)
     return [function(path) for path in paths]
@@ -226,6 +228,7 @@ def pack(folder: str) -> str:
 
 
 def reason(error: BaseException) -> str:
+    """The first line of `error`'s message."""
     return str(getattr(error, "message", error)).strip().partition("\n")[0]
 
 
@@ -240,7 +243,7 @@ def _listing(folder: str) -> list[str]:
 
 
 def _objects_under(folder: str) -> list[str]:
-    """With the empty objects that some tools make to stand for subfolders."""
+    """Every object under `folder`, including the empty ones that some tools use as folders."""
     found = []
     for name in _listing(folder):
         found.append(path := f"{folder.rstrip('/')}/{name}")
@@ -290,7 +293,7 @@ def _requesting(path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _changing(path: str) -> Iterator[None]:
-    """Waits for the name's turn. The service's refusal would cost up to 2 s."""
+    """Spaces writes to one object a second apart. Being rate-limited would cost up to 2 s."""
     time.sleep(max(0, _changed_at.get(path, -1e9) + SECS_BETWEEN_CHANGES - time.monotonic()))
     with _requesting(path):
         yield

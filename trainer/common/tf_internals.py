@@ -9,20 +9,26 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python import tf2
+from tensorflow.python.checkpoint import graph_view
 from tensorflow.python.client.session import SessionInterface
+from tensorflow.python.compiler.xla.experimental import xla_sharding
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, execute, executor
+from tensorflow.python.feature_column import feature_column_v2 as feature_column
 from tensorflow.python.framework import (
     config,
     kernels,
@@ -52,6 +58,7 @@ from tensorflow.python.training import optimizer as optimizer_module
 from tensorflow.python.training.basic_session_run_hooks import NanLossDuringTrainingError
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 from tensorflow.python.util import lazy_loader, nest
+from tensorflow.python.util.function_utils import fn_args
 
 __all__ = [
     "BaseOptimizer",
@@ -67,6 +74,8 @@ __all__ = [
     "device_assignment",
     "export_output",
     "export_utils",
+    "feature_column",
+    "fn_args",
     "lookup_ops",
     "nest",
     "optimizer_module",
@@ -74,19 +83,27 @@ __all__ = [
     "tpu_function",
     "tpu_ops",
     "training_loop",
+    "xla_ops",
 ]
 
 # Graphs
 
 
 class Graph(tf.Graph):
-    """Skips two things that TensorFlow does again for each op, and which change nothing."""
+    """A `tf.Graph` that builds faster, by skipping two redundant steps for each op."""
 
-    has_run_in_a_session = False  # A real one, which a program or tf-keras made for it.
+    has_run_in_a_session = False  # A real `Session`, which the program or tf-keras created for it.
 
     def _session_run_lock(self) -> Any:
         self.has_run_in_a_session = True
         return super()._session_run_lock()
+
+    def get_collection(self, name: Any, scope: str | None = None) -> list[Any]:
+        """Follows Keras 3's `trainable`, which never reaches the `tf.Variable` that it wraps."""
+        found: list[Any] = super().get_collection(name, scope)
+        if name != tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES:
+            return found
+        return [each for each in found if not _is_frozen_in_keras(each)]
 
     def as_default(self) -> Any:
         return _AsDefault(self, super().as_default)
@@ -129,7 +146,7 @@ def kernels_of(op_type: str) -> Sequence[Any]:
 
 @functools.cache
 def ops_compiled_for_tpus() -> frozenset[str]:
-    """Empty but on the tensorflow-tpu wheel."""
+    """The ops that XLA can compile for a TPU. Empty except on the tensorflow-tpu wheel."""
     with eager(), contextlib.suppress(ValueError):  # XLA registers its kernels on first use.
         tf.function(lambda: 0, jit_compile=True, autograph=False).experimental_get_compiler_ir()()
     registered = kernels.get_all_registered_kernels().kernel
@@ -140,8 +157,14 @@ def function_def(graph: tf.Graph, name: str) -> FunctionDef:
     return graph._get_function(name).cached_definition
 
 
+def op_types(graph: tf.Graph) -> set[str]:
+    """Of the graph's ops, and of those in its functions."""
+    nodes = (node for name in graph._functions for node in function_def(graph, name).node_def)
+    return {op.type for op in graph.get_operations()} | {node.op for node in nodes}
+
+
 def ops_in_function(graph: tf.Graph, name: str) -> list[tf.Operation]:
-    """Those from which it was made, with their tracebacks. A `Defun` keeps none."""
+    """The ops from which a function was built, with their tracebacks. A `Defun` has none."""
     body = getattr(graph._get_function(name), "graph", None)
     return [] if body is None else list(body.get_operations())
 
@@ -174,8 +197,8 @@ def add_listeners(
     saver_hook._listeners += [each for each in listeners if each not in saver_hook._listeners]
 
 
-def lull_of(hook: tf.compat.v1.train.LoggingTensorHook) -> tuple[int, float]:
-    """The runs and the seconds until it next logs, when it is not logging now."""
+def steps_until_due(hook: tf.compat.v1.train.LoggingTensorHook) -> tuple[int, float]:
+    """The steps and the seconds until `hook` next logs, given that it is not due now."""
     timer, runs, secs = hook._timer, sys.maxsize, math.inf
     if getattr(timer, "_every_steps", None) is not None:
         runs = math.ceil(timer.last_triggered_step() + timer._every_steps - hook._iter_count)
@@ -185,6 +208,7 @@ def lull_of(hook: tf.compat.v1.train.LoggingTensorHook) -> tuple[int, float]:
 
 
 def count_runs(hook: tf.compat.v1.train.LoggingTensorHook, runs: int) -> None:
+    """Tells `hook` about steps for which it was not called."""
     hook._iter_count += runs
 
 
@@ -200,7 +224,7 @@ def note_that_the_loss_is_a_sum() -> None:
 
 @contextlib.contextmanager
 def default_replica_context(replacement: tf.distribute.ReplicaContext) -> Iterator[None]:
-    """Entering a context would leave the default one, outside which its strategy refuses calls."""
+    """Replaces the default replica context. Entering another would break the default strategy."""
     mode = distribute_lib._get_default_replica_mode()
     previous = mode.replica_context
     mode.replica_context = distribute_lib._defaults["replica_context"] = replacement
@@ -212,8 +236,9 @@ def default_replica_context(replacement: tf.distribute.ReplicaContext) -> Iterat
 
 @contextlib.contextmanager
 def watching_init_from_checkpoint(report: Callable[[str, bool], None]) -> Iterator[None]:
-    """Reports each call's checkpoint, and whether it gave a variable. One that gives none leaves
-    no trace in the graph.
+    """Reports each `init_from_checkpoint` call's path, and whether it initialised a variable.
+
+    A call that matches no variable leaves nothing in the graph to find later.
     """
     initialize = checkpoint_utils._init_from_checkpoint
 
@@ -244,7 +269,7 @@ def shard_count(count: int | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def tracing_for_xla(graph: tf.Graph) -> Iterator[None]:
-    """Has gradients built as XLA needs them. A conditional's would otherwise use optionals.
+    """Builds gradients as XLA needs them. A conditional's would otherwise use optionals.
 
     TensorFlow asks whether the graph, or one around it, is in an XLA context. The graph itself must
     not be, since no variable could then be initialised from a tensor.
@@ -272,6 +297,64 @@ def _bound_stack(push: tf.Operation) -> None:
     finally:
         push.graph._set_control_flow_context(None)
     stack._update_input(0, bound)
+
+
+@contextlib.contextmanager
+def replicate_context(
+    graph: tf.Graph, handle_for: Callable[[Sequence[Any]], tf.Tensor]
+) -> Iterator[None]:
+    """Gives a program the enclosing TPU context that it asks for per-replica variables' handles."""
+    graph._set_control_flow_context(_ReplicateContext(handle_for))
+    try:
+        yield
+    finally:
+        graph._set_control_flow_context(None)
+
+
+class _ReplicateContext(control_flow_ops.XLAControlFlowContext):
+    """Programs find it by its class. To TensorFlow it is no context at all."""
+
+    grad_state = None
+    back_prop = False
+
+    def __init__(self, handle_for: Callable[[Sequence[Any]], tf.Tensor]) -> None:
+        super().__init__()
+        self._handle_for = handle_for
+
+    def get_replicated_var_handle(self, name: str, *args: Any, **kwargs: Any) -> tf.Tensor:
+        """The variables come second, or in later releases of TensorFlow, after an id."""
+        given = [*args, kwargs.get("vars_")]
+        return self._handle_for(next(each for each in given if isinstance(each, list | tuple)))
+
+    def IsXLAContext(self) -> bool:
+        return False
+
+    def AddOp(self, op: tf.Operation) -> None:
+        op._set_control_flow_context(None)
+
+
+@contextlib.contextmanager
+def using_gradients(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Overrides these ops' gradients. Unlike `gradient_override_map`, it reaches into bodies."""
+    entries = {op: {"type": function, "location": None} for op, function in functions.items()}
+    registry = ops._gradient_registry._registry
+    usual = {op: registry[op] for op in entries if op in registry}
+    registry.update(entries)
+    try:
+        yield
+    finally:
+        for op in entries:
+            registry.pop(op, None)
+        registry.update(usual)
+
+
+def split_over_cores(tensor: tf.Tensor, parts: Sequence[int]) -> tf.Tensor:
+    """Tells XLA to cut `tensor` into so many parts along each axis, one for each logical core.
+
+    Unlike `TPUStrategy`'s method for this, it needs no TPU, so the preflight can use it too.
+    """
+    cores = np.arange(math.prod(parts)).reshape(parts)
+    return xla_sharding.tile(tensor, cores, use_sharding_op=True)
 
 
 def current_shard_count() -> int | None:
@@ -338,19 +421,19 @@ def calling_with(options: tf.compat.v1.ConfigProto | None) -> Iterator[None]:
 
 
 def leave_the_remote_stream() -> None:
-    """For a thread that makes long calls. A remote host would run nothing else in the meantime."""
+    """Gives this thread its own executor, or its long calls would block a remote host."""
     # The runtime does not own it, and goes back to the stream once it has been collected.
     _this_thread.executor = executor.new_executor(False, enable_streaming_enqueue=False)
     context.context().executor = _this_thread.executor
 
 
 def drain_the_remote_stream() -> None:
-    """Waits for the ops sent so far, which a call from outside the stream could overtake."""
+    """Waits for the remote ops sent so far, which another thread's call could overtake."""
     context.async_wait()
 
 
 def set_gpu_memory_fraction(fraction: float) -> None:
-    """Like the public settings, it raises a RuntimeError once the runtime has started."""
+    """Sets `per_process_gpu_memory_fraction`. Raises RuntimeError once the runtime is running."""
     runtime = context.context()
     if runtime.config.gpu_options.per_process_gpu_memory_fraction == fraction:
         return
@@ -361,7 +444,7 @@ def set_gpu_memory_fraction(fraction: float) -> None:
 
 
 def destroy_resource(handle: tf.Tensor) -> None:
-    """For a finalizer, which may run under any graph, or once the resource's host has gone."""
+    """Safe in a finalizer, which may run under any graph, or after the resource's host is lost."""
     with contextlib.suppress(tf.errors.OpError), eager(), tf.device(handle.device):
         tf.raw_ops.DestroyResourceOp(resource=handle)
 
@@ -377,12 +460,12 @@ def read_records(path: str, compression: str = "") -> Iterator[bytes]:
 
 
 def list_directory(folder: str) -> list[str]:
-    """`gfile.listdir`, less its first question, which takes any error for a missing folder."""
+    """`gfile.listdir` without its `isdir` check, which takes any error for a missing folder."""
     return list(_pywrap_file_io.GetChildren(folder))
 
 
 def is_directory(path: str) -> bool:
-    """`gfile.isdir`, which answers False after any error."""
+    """Like `gfile.isdir`, but raises an error instead of returning False."""
     try:
         return bool(_pywrap_file_io.IsDirectory(path))
     except tf.errors.NotFoundError:
@@ -390,14 +473,14 @@ def is_directory(path: str) -> bool:
 
 
 def read_chunks(path: str, bytes_per_request: int, bytes_per_chunk: int) -> Iterator[bytes]:
-    """`GFile` has no say in the size of a request."""
+    """Reads a file with a chosen request size, which `GFile` does not offer."""
     stream = _pywrap_file_io.BufferedInputStream(path, bytes_per_request)
     while chunk := stream.read(bytes_per_chunk):
         yield chunk
 
 
 def write_file(path: str, content: bytes | str) -> None:
-    """A `GFile` whose upload fails tries again as it is destroyed, and holds the GIL meanwhile."""
+    """Avoids `GFile`, which retries a failed upload in its destructor while holding the GIL."""
     _pywrap_file_io.WriteStringToFile(path, content)
 
 
@@ -408,13 +491,13 @@ def cloud_client_of(resolver: Any) -> Any:
 
 
 def own_task() -> str:
-    """How the names of this process's devices start, if it has joined other workers."""
+    """The device name prefix, such as `/job:worker/replica:0/task:1/`, or "" for a lone worker."""
     server = context.context()._collective_ops_server_def
     return f"/job:{server.job_name}/replica:0/task:{server.task_index}/" if server else ""
 
 
 def configure_collectives(cluster: tf.train.ClusterSpec, index: int, heartbeat_secs: int) -> None:
-    """What `MultiWorkerMirroredStrategy` would, but refuses to once any op has run."""
+    """Does `MultiWorkerMirroredStrategy`'s setup, which it refuses to do once any op has run."""
     runtime, leader = context.context(), "/job:worker/replica:0/task:0"
     runtime._collective_leader = leader
     runtime._collective_scoped_allocator_enabled_ops = ("CollectiveReduce",)
@@ -432,14 +515,23 @@ def configure_collectives(cluster: tf.train.ClusterSpec, index: int, heartbeat_s
 # Legacy programs
 
 
-def use_tf1_defaults() -> None:
+def use_tf1_defaults(undo: contextlib.ExitStack) -> None:
     """`disable_v2_behavior`, but shapes go on holding integers, as code for 2.x needs them to."""
+    if tf2.enabled():
+        undo.callback(tf2.enable)
+        undo.callback(tf.compat.v1.enable_tensor_equality)
     tf2.disable()
     tf.compat.v1.enable_v2_tensorshape()
-    tf.compat.v1.disable_eager_execution()
     tf.compat.v1.disable_tensor_equality()
-    resource_variables_toggle._DEFAULT_USE_RESOURCE = False
-    control_flow_util.ENABLE_CONTROL_FLOW_V2 = False
+    _set(undo, context.context()._thread_local_data, "is_eager", False)
+    _set(undo, context, "default_execution_mode", context.GRAPH_MODE)
+    _set(undo, resource_variables_toggle, "_DEFAULT_USE_RESOURCE", False)
+    _set(undo, control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
+
+
+def _set(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def restore_private_names() -> None:
@@ -459,6 +551,7 @@ def restore_private_names() -> None:
             name: getattr(v1, name)
             for name in ("Assert", "case", "cond", "switch_case", "while_loop")
         },
+        "util.nest": {"is_sequence": nest.is_nested},
         "ops.variable_scope": {"variable": v1.Variable},
         "ops.variables": {"VariableV1": v1.Variable, "RefVariable": ref_variable.RefVariable},
     }
@@ -467,8 +560,35 @@ def restore_private_names() -> None:
             vars(importlib.import_module(f"tensorflow.python.{module}")).setdefault(name, value)
     training_ops = importlib.import_module("tensorflow.python.ops.gen_training_ops")
     sys.modules.setdefault("tensorflow.python.training.training_ops", training_ops)
-    # Our variables are all resources, which have lost this.
+    _restore_tracking_package()
+    # TensorFlow looks for tf-slim's batch normalization where tf-keras no longer has it.
+    layers = vars(importlib.import_module("tensorflow.python.layers.normalization"))
+    layers["normalization"] = lazy_loader.LazyLoader(
+        "normalization", layers, "tf_keras.src.legacy_tf_layers.normalization"
+    )
+    # Our variables are all resource variables, which no longer have this method.
     ResourceVariable.initialized_value = _initialized_value
+
+
+def _restore_tracking_package() -> None:
+    name = "tensorflow.python.training.tracking"
+    package = sys.modules[name] = types.ModuleType(name)
+    sys.modules["tensorflow.python.training"].tracking = package  # type: ignore[attr-defined]
+    for old, new in {
+        "base": "trackable.base",
+        "data_structures": "trackable.data_structures",
+        "graph_view": "checkpoint.graph_view",
+        "tracking": "trackable.autotrackable",
+        "util": "checkpoint.checkpoint",
+    }.items():
+        module = importlib.import_module(f"tensorflow.python.{new}")
+        vars(package)[old] = sys.modules[f"{name}.{old}"] = module
+
+
+def by_checkpoint_name(variables: Sequence[Any]) -> dict[str, Any]:
+    """As a `Saver` names them. The parts of a partitioned variable come as one list."""
+    names = importlib.import_module("tensorflow.python.training.saving.saveable_object_util")
+    return dict(names.op_list_to_dict(variables, convert_variable_to_tensor=False))
 
 
 def _initialized_value(variable: tf.Variable) -> tf.Tensor:
@@ -476,22 +596,27 @@ def _initialized_value(variable: tf.Variable) -> tf.Tensor:
     return tf.cond(is_initialized, variable.read_value, lambda: variable.initial_value)
 
 
-def use_tf_keras() -> None:
+def use_tf_keras(undo: contextlib.ExitStack) -> None:
     """Points `tf.keras` at tf-keras, if TensorFlow was imported before that was asked for."""
     if tf._tf_uses_legacy_keras:
         return
+    _forget_tf_keras_modules()
+    undo.callback(_forget_tf_keras_modules)
     for name, module in list(sys.modules.items()):
-        if name == "tensorflow.keras" or name.startswith("tensorflow.keras."):
-            del sys.modules[name]
-        elif name == "tensorflow" or (
+        if name == "tensorflow" or (
             name.startswith("tensorflow.") and name.endswith(("compat.v1", "compat.v2"))
         ):
-            _point_at_tf_keras(module, "v1" if name.endswith("v1") else "v2")
+            _point_at_tf_keras(undo, module, "v1" if name.endswith("v1") else "v2")
 
 
-def _point_at_tf_keras(api: Any, version: str) -> None:
-    package = f"tf_keras.api._{version}"
-    api.__path__ = [*importlib.import_module(package).__path__, *api.__path__]
+def _forget_tf_keras_modules() -> None:
+    for name in [each for each in sys.modules if f"{each}.".startswith("tensorflow.keras.")]:
+        del sys.modules[name]
+
+
+def _point_at_tf_keras(undo: contextlib.ExitStack, api: Any, version: str) -> None:
+    package = importlib.import_module(f"tf_keras.api._{version}")
+    _set(undo, api, "__path__", [*package.__path__, *api.__path__])
     parts = {"keras": None} | {
         name: name for name in ("initializers", "losses", "metrics", "optimizers")
     }
@@ -501,7 +626,70 @@ def _point_at_tf_keras(api: Any, version: str) -> None:
             {}, version, "__internal__.legacy.rnn_cell", "rnn_cell"
         )
     for name, submodule in parts.items():
+        if name in vars(api):
+            undo.callback(setattr, api, name, vars(api)[name])
         setattr(api, name, lazy_loader.KerasLazyLoader({}, version, submodule, name))
+
+
+# Keras models, for model_to_estimator
+
+
+def tf_keras_compile_arguments(model: Any) -> dict[str, Any]:
+    """Those that `compile` was given, less the optimizer."""
+    arguments = model._get_compile_args()
+    return {name: value for name, value in arguments.items() if name != "optimizer"}
+
+
+def is_tf_keras_functional(model: Any) -> bool:
+    """Whether it knows its inputs and outputs, as a `Sequential` with an input shape does too."""
+    return bool(model._is_graph_network)
+
+
+def set_tf_keras_inputs(model: Any, inputs: Any) -> None:
+    model._set_inputs(inputs)
+
+
+def weigh_tf_keras_samples(model: Any, weights: Sequence[Any]) -> None:
+    """Builds a compiled model's loss and weighted metrics again, with a weight for each output."""
+    model._compile_weights_loss_and_weighted_metrics(weights)
+
+
+def tf_keras_learning_phase(is_training: bool) -> Any:
+    backend = importlib.import_module("tf_keras.src.backend")
+    return backend.deprecated_internal_learning_phase_scope(int(is_training))
+
+
+def keras_layers(model: Any) -> list[Any]:
+    """Those at any depth, of a tf-keras or Keras 3 model."""
+    return list(model._flatten_layers())
+
+
+def copy_decay_exclusions(source: Any, target: Any, pairs: Iterable[tuple[Any, Any]] = ()) -> None:
+    """A Keras 3 optimizer's config lacks them. `pairs` has each variable, and then its copy."""
+    source, target = (getattr(each, "inner_optimizer", each) for each in (source, target))
+    if hasattr(source, "_exclude_from_weight_decay"):
+        keys = source._exclude_from_weight_decay
+        target.exclude_from_weight_decay([c for v, c in pairs if source._var_key(v) in keys])
+        target._exclude_from_weight_decay_pattern = source._exclude_from_weight_decay_pattern
+
+
+def graph_optimizer_config(optimizer: Any) -> dict[str, Any]:
+    """Of one of tf-keras's newer optimizers, made in a graph, whose variables cannot be read."""
+    usual = optimizer._serialize_hyperparameter
+
+    def first_value(setting: Any) -> Any:
+        if not isinstance(setting, tf.Variable):
+            return usual(setting)
+        constant = tf.get_static_value(setting.initial_value)
+        return setting.initial_value if constant is None else constant
+
+    optimizer._serialize_hyperparameter = first_value
+    return dict(optimizer.get_config())
+
+
+def object_saveables(root: Any) -> list[Any]:
+    """With these a `Saver` writes what `tf.train.Checkpoint` would."""
+    return list(graph_view.ObjectGraphView(root).frozen_saveable_objects())
 
 
 # Keras 3
@@ -511,7 +699,7 @@ _KERAS_PER_PROCESS_STATE = ("object_name_uids", "global_seed_generator", "name_s
 
 @contextlib.contextmanager
 def fresh_keras_state(seed: int | None) -> Iterator[None]:
-    """Restarts Keras's automatic names, and draws its default seeds from `seed`."""
+    """Resets Keras's automatic layer names, and derives its default seeds from `seed`."""
     saved = {key: global_state.get_global_attribute(key) for key in _KERAS_PER_PROCESS_STATE}
     policy, source = keras.config.dtype_policy(), seed_generator.python_random
     for key in saved:
@@ -527,6 +715,20 @@ def fresh_keras_state(seed: int | None) -> Iterator[None]:
             global_state.set_global_attribute(key, value)
 
 
+@contextlib.contextmanager
+def tensors_as_arrays(session: tf.compat.v1.Session) -> Iterator[None]:
+    """Lets NumPy evaluate a graph's tensors. Keras serializes a tensor through NumPy."""
+
+    def as_array(tensor: tf.Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(session.run(tensor), dtype)
+
+    ops.SymbolicTensor.__array__ = as_array  # It otherwise inherits one that raises.
+    try:
+        yield
+    finally:
+        del ops.SymbolicTensor.__array__
+
+
 def remember_keras_variable(variable: tf.Variable, wrapper: keras.Variable) -> None:
     variable._tpu_trainer_wrapper = wrapper
 
@@ -534,6 +736,11 @@ def remember_keras_variable(variable: tf.Variable, wrapper: keras.Variable) -> N
 def keras_variable(variable: Any) -> Any:
     """The Keras variable that wraps a traced `tf.Variable`, if there is one."""
     return getattr(variable, "_tpu_trainer_wrapper", variable)
+
+
+def _is_frozen_in_keras(variable: Any) -> bool:
+    wrapper = keras_variable(variable)
+    return isinstance(wrapper, keras.Variable) and not wrapper.trainable
 
 
 def as_graph_element(graph: tf.Graph, value: Any) -> Any:

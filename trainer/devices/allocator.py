@@ -1,4 +1,4 @@
-"""Keeps the C library from handing a step's memory back to the kernel after every step."""
+"""Stops glibc from returning a step's memory to the kernel after every step."""
 
 import ctypes
 import functools
@@ -10,9 +10,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Each tensor over 128 kB would otherwise be mapped, faulted in and unmapped, every step.
+    """Raises malloc's thresholds, unless the user has tuned them through the environment.
 
-    Whoever has tuned glibc's allocator through the environment keeps their own settings.
+    By default each tensor over 128 kB is mapped, page-faulted and unmapped at every step.
     """
     is_tuned = any(
         name.startswith(("MALLOC_MMAP", "MALLOC_TRIM", "GLIBC_TUNABLES")) for name in os.environ

@@ -8,17 +8,16 @@ import urllib.error
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from tpu_trainer.bootstrap import options
 from tpu_trainer.common import background
-from tpu_trainer.common.environment import seconds_in
 from tpu_trainer.common.errors import DevicesLostError, TransientError, UsageError
 from tpu_trainer.common.log import logger
-from tpu_trainer.devices.watchdog import AGAIN, Trouble
+from tpu_trainer.devices.preemption import AGAIN, Trouble
 
 T = TypeVar("T")
 
 ANSWER_SECS = 30.0
 POLL_SECS = 10.0
-_READY_SECS = 20 * 60
 _GONE = frozenset({"PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDDEN"})
 _NO_NODE = (
     "it does not exist (HTTP 404). A queued resource has no node while it waits; otherwise check "
@@ -40,7 +39,7 @@ class Status(NamedTuple):
 
 
 def within_time(call: Callable[[], T]) -> T:
-    """The client sets no timeouts of its own."""
+    """Runs `call` with a timeout, since the Cloud TPU client sets none."""
     try:
         return background.start("Cloud TPU API", call).result(ANSWER_SECS)
     except TimeoutError:
@@ -48,7 +47,7 @@ def within_time(call: Callable[[], T]) -> T:
 
 
 def locate(name: str, make_resolver: Callable[[], T]) -> T:
-    """A resolver asks the metadata server for a zone and a project that it was not given.
+    """Makes a resolver, which asks the metadata server for a missing zone or project.
 
     Raises an `OSError` if this machine has no such server, and a `TransientError` if it may answer
     another time.
@@ -65,15 +64,15 @@ def locate(name: str, make_resolver: Callable[[], T]) -> T:
 
 
 class CloudTpu:
-    """Wraps a `cloud_tpu_client.Client`, which neither retries nor gives up."""
+    """Adds retries and timeouts to a `cloud_tpu_client.Client`."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
         self.name: str = client.name()
 
     def wait_until_ready(self, then: Callable[[], T]) -> T:
-        """Returns `then()`, which may ask the API too, and is tried again if that fails."""
-        timeout = seconds_in("TPU_TRAINER_TPU_TIMEOUT") or _READY_SECS
+        """Waits for the TPU to be ready, and returns `then()`, which is retried if it fails."""
+        timeout = options.current().tpu_timeout
         deadline, said = time.monotonic() + timeout, ""
         while True:
             try:
@@ -111,7 +110,7 @@ class CloudTpu:
 
     def _refuse_if_permanent(self, error: Exception) -> None:
         if type(error).__name__ == "ApplicationDefaultCredentialsError":
-            if _is_in_google_cloud():  # The client asks once, for 3 s, and remembers the silence.
+            if _is_in_google_cloud():  # The client tries once, for 3 s, and caches the failure.
                 raise TransientError(
                     f"The metadata server gave no credentials for TPU {self.name}. {AGAIN}"
                 )

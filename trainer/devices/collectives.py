@@ -1,14 +1,14 @@
-"""Adds tensors up over the workers, with the collective ops of `MultiWorkerMirroredStrategy`.
+"""All-reduce across workers, with the collective ops of `MultiWorkerMirroredStrategy`.
 
-The strategy's own `all_reduce` numbers its ops as they are traced, so every worker would have to
-trace the same functions in the same order. Hooks make the chief's differ. Here an op's key comes
-from what it carries.
+The strategy's own `all_reduce` assigns instance keys in tracing order, so every worker would have
+to trace the same functions in the same order, and hooks make the chief's differ. Here the key is
+computed from the tensor's size, its dtype and a `Channel`.
 """
 
 import collections
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,52 +17,68 @@ from tpu_trainer.common import tf_internals
 
 _CPU_GROUP, _GPU_GROUP = 2**20, 2**20 + 1  # Far from the keys that a strategy hands out.
 _CARRIERS = (tf.float32, tf.float64, tf.int32, tf.int64)
-_SIZES = 33_554_393  # The largest prime that leaves a key six more bits.
+_SIZES = 33_554_393  # The largest prime that leaves six bits of the key for the channel and dtype.
 
 
 class Channel(enum.IntEnum):
-    """Workers that are out of step then wait, where they might have mixed their data up."""
+    """Separates kinds of traffic, so that workers out of step block instead of mixing data."""
 
     VOTES = 1
-    SUMS = 2
+    GRADIENTS = 2
     ROWS = 3
     MESSAGES = 4
     STATE = 5
 
 
-def add_up(
+def all_reduce(
     tensors: Sequence[tf.Tensor], device: str, members: int, channel: Channel
 ) -> list[tf.Tensor]:
-    """Call for the CPU of every worker, which send over gRPC, or for all their GPUs, over NCCL."""
-    on_gpu = tf.DeviceSpec.from_string(device).device_type == "GPU"
+    """Sums over `members` devices: every worker's CPU (gRPC), or all of their GPUs (NCCL)."""
+    packs = Packs(tensors, device)
+    totals: list[tf.Tensor] = []
+    for carrier in packs.carriers:
+        with tf.device(device):
+            reduce = _reducer(carrier, device, members, channel, _is_gpu(device))
+            totals = [reduce(packs.pack(carrier, after=totals))]
+        packs.unpack(carrier, totals[0])
+    return packs.tensors
 
-    def reduce(pack: tf.Tensor) -> tf.Tensor:
-        return _reducer(pack.dtype, device, members, channel, on_gpu)(pack)
 
-    with tf.device(device):
-        return in_packs(tensors, reduce, on_gpu)
+class Packs:
+    """One device's tensors as a vector for each carrier, a dtype that the transports support."""
+
+    def __init__(self, tensors: Sequence[tf.Tensor], device: str) -> None:
+        self.tensors, self._device = list(tensors), device
+        self.carriers: dict[tf.DType, list[int]] = collections.defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            self.carriers[_carrier_of(tensor.dtype.real_dtype, _is_gpu(device))].append(index)
+
+    def pack(self, carrier: tf.DType, after: Sequence[tf.Tensor]) -> tf.Tensor:
+        with tf.device(self._device):
+            flat = [tf.reshape(tf.cast(each, carrier), [-1]) for each in self._reals(carrier)]
+            vector = tf.concat(flat, 0)
+            with tf.control_dependencies(after):  # NCCL hangs unless all start in one order.
+                return tf.identity(vector)
+
+    def unpack(self, carrier: tf.DType, vector: tf.Tensor) -> None:
+        """Replaces that carrier's `tensors` with the pieces of `vector`."""
+        with tf.device(self._device):
+            reals = self._reals(carrier)
+            pieces = tf.split(vector, tf.stack(list(map(tf.size, reals))), num=len(reals))
+            for index, like, piece in zip(self.carriers[carrier], reals, pieces, strict=True):
+                real = tf.cast(tf.reshape(piece, tf.shape(like)), like.dtype)
+                is_complex = self.tensors[index].dtype.is_complex
+                self.tensors[index] = tf.complex(real[0], real[1]) if is_complex else real
+
+    def _reals(self, carrier: tf.DType) -> list[tf.Tensor]:
+        return [
+            tf.stack([tf.math.real(each), tf.math.imag(each)]) if each.dtype.is_complex else each
+            for each in map(self.tensors.__getitem__, self.carriers[carrier])
+        ]
 
 
-def in_packs(
-    tensors: Sequence[tf.Tensor], reduce: Callable[[tf.Tensor], tf.Tensor], on_gpu: bool
-) -> list[tf.Tensor]:
-    """Reduces all the tensors of one dtype as one vector, in a dtype that any transport takes."""
-    by_carrier = collections.defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        by_carrier[_carrier_of(tensor.dtype, on_gpu)].append(index)
-    totals = list(tensors)
-    earlier: list[tf.Tensor] = []
-    for carrier, indices in by_carrier.items():
-        flat = [tf.reshape(tf.cast(tensors[index], carrier), [-1]) for index in indices]
-        pack = tf.concat(flat, 0)
-        with tf.control_dependencies(earlier):  # NCCL hangs unless all start them in one order.
-            pack = tf.identity(pack)
-        earlier = [reduce(pack)]
-        pieces = tf.split(earlier[0], tf.stack([tf.size(each) for each in flat]), num=len(flat))
-        for index, piece in zip(indices, pieces, strict=True):
-            like = tensors[index]
-            totals[index] = tf.cast(tf.reshape(piece, tf.shape(like)), like.dtype)
-    return totals
+def _is_gpu(device: str) -> bool:
+    return bool(tf.DeviceSpec.from_string(device).device_type == "GPU")
 
 
 def _carrier_of(dtype: tf.DType, on_gpu: bool) -> tf.DType:
@@ -87,7 +103,8 @@ def _reducer(dtype: tf.DType, device: str, members: int, channel: Channel, on_gp
             communication_hint="nccl" if on_gpu else "auto",
         )
 
-    # Inlined in a loop, the op would pair up by iteration, and workers start loops at other steps.
+    # Inlined in a loop, the op would be matched by iteration number, but workers start their loops
+    # at different steps.
     function = tf.function(reduce, autograph=False, experimental_attributes={"_noinline": True})
     with tf.device(device):  # It is traced for this device alone.
         return function.get_concrete_function(tf.TensorSpec([None], dtype))
@@ -95,6 +112,6 @@ def _reducer(dtype: tf.DType, device: str, members: int, channel: Channel, on_gp
 
 @functools.cache
 def _token_of(gpu: str) -> tf.Variable:
-    """Orders one GPU's ops. With no token, a `tf.function` would have one GPU wait for another."""
+    """Orders one GPU's collectives. Without it, `tf.function` would serialize different GPUs."""
     with tf_internals.eager(), tf.device(gpu):
         return tf.Variable(0.0, trainable=False)

@@ -1,7 +1,6 @@
 """The all-reduce between the stages of a step, on GPUs and CPUs. A TPU has its own."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -9,25 +8,44 @@ from tpu_trainer.devices import collectives
 from tpu_trainer.devices.placement import Placement
 
 
-def all_reduce(placement: Placement, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Within `strategy.run`, sums each tensor over all the devices of all the workers."""
-    workers, context = placement.workers, tf.distribute.get_replica_context()
+def all_reduce(
+    placement: Placement, by_device: Sequence[Sequence[tf.Tensor]]
+) -> list[list[tf.Tensor]]:
+    """Takes tensors from each local device. Gives each their sums over all workers' devices."""
+    workers, devices = placement.workers, placement.devices
     if workers.count > 1 and placement.kind == "GPU" and workers.have_own_gpus:
-        gpu = placement.devices[tf.get_static_value(context.replica_id_in_sync_group)]
-        gpus = workers.count * len(placement.devices)
-        return collectives.add_up(tensors, gpu, gpus, collectives.Channel.SUMS)
+        gpus = workers.count * len(devices)
+        return [
+            collectives.all_reduce(tensors, gpu, gpus, collectives.Channel.GRADIENTS)
+            for tensors, gpu in zip(by_device, devices, strict=True)
+        ]
+    if placement.kind == "GPU" and len(devices) > 1:
+        totals = _among_gpus(placement, by_device)
+    else:
+        with tf.device(devices[0]):
+            terms = zip(*by_device, strict=True)
+            totals = [[each[0] if len(each) == 1 else tf.add_n(each) for each in terms]]
+        totals *= len(devices)
+    return totals if workers.count == 1 else [workers.all_reduce(totals[0])] * len(devices)
 
-    def across_workers(strategy: tf.distribute.Strategy, own: Any) -> list[tf.Tensor]:
-        return workers.add_up(strategy.experimental_local_results(own)[0])
 
-    totals = list(tensors)
-    if placement.kind == "CPU":
-        # The strategy refuses a batch that has int32 tensors among others.
-        wide = [tf.cast(each, tf.int64) if each.dtype == tf.int32 else each for each in totals]
-        totals = [*map(tf.cast, context.all_reduce("SUM", wide), (each.dtype for each in totals))]
-    elif len(placement.devices) > 1:  # NCCL takes one dtype at a time, and no bfloat16.
-        totals = collectives.in_packs(totals, lambda pack: context.all_reduce("SUM", pack), True)
-    if workers.count > 1:
-        plain = tf.autograph.experimental.do_not_convert(across_workers)
-        totals = context.merge_call(plain, (totals,))
-    return totals
+def _among_gpus(
+    placement: Placement, by_device: Sequence[Sequence[tf.Tensor]]
+) -> list[list[tf.Tensor]]:
+    """NCCL takes one dtype at a time, and no bfloat16, so the tensors travel in packs."""
+    strategy = placement.strategy
+    packs = [
+        collectives.Packs(tensors, gpu)
+        for tensors, gpu in zip(by_device, placement.devices, strict=True)
+    ]
+    totals: Sequence[tf.Tensor] = ()
+    for carrier in packs[0].carriers:
+        vectors = [each.pack(carrier, after=totals) for each in packs]
+        spread = strategy.experimental_distribute_values_from_function(
+            lambda context: vectors[context.replica_id_in_sync_group]  # noqa: B023
+        )
+        (reduced,) = strategy.extended.batch_reduce_to("SUM", [(spread, spread)])
+        totals = strategy.experimental_local_results(reduced)
+        for each, total in zip(packs, totals, strict=True):
+            each.unpack(carrier, total)
+    return [each.tensors for each in packs]

@@ -7,26 +7,28 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tpu_trainer.bootstrap import runtime
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import UnsupportedError, UsageError
-from tpu_trainer.devices import allocator, precision, tpu
-from tpu_trainer.devices.watchdog import Watchdog
+from tpu_trainer.devices import allocator, precision, topology, tpu
+from tpu_trainer.devices.preemption import PreemptionMonitor
 from tpu_trainer.devices.workers import ALONE, Workers
-from tpu_trainer.machine import runtime
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A strategy, with one or more of our replicas inside each of its own.
+    """A `tf.distribute` strategy, with one or more of our replicas on each of its devices.
 
     TensorFlow fixes its logical devices when it starts, which is usually before we are called.
-    Sharing a device lets `num_shards=8` mean eight replicas on any machine, at any time.
+    Letting replicas share a device makes `num_shards=8` mean eight replicas on any machine.
     """
 
     strategy: tf.distribute.Strategy
     replicas_per_device: int = 1
-    watchdog: Watchdog | None = None
-    workers: Workers = ALONE  # Each has devices and replicas like this process's.
+    monitor: PreemptionMonitor | None = None
+    workers: Workers = ALONE  # Every worker has the same devices and replicas.
+    cores_per_replica: int = 1  # Off a TPU it shows only in `device_assignment`.
+    tpu_topology: topology.Topology | None = None
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -40,9 +42,21 @@ class Placement:
     def replicas(self) -> int:
         return self.local_replicas * self.workers.count
 
+    @property
+    def first_replica(self) -> int:
+        """The number, among all the workers' replicas, of this process's first."""
+        return self.workers.index * self.local_replicas
+
+    @functools.cached_property
+    def device_assignment(self) -> topology.DeviceAssignment:
+        """Each replica's cores: a TPU's real ones, and elsewhere those of an imagined TPU."""
+        cores, hosts = self.replicas * self.cores_per_replica, len(self.hosts) * self.workers.count
+        grid = self.tpu_topology or topology.plausible(cores, hosts)
+        return topology.assign(grid, self.cores_per_replica)
+
     @functools.cached_property
     def kind(self) -> str:
-        """ "TPU", "GPU" or "CPU"."""
+        """The device type: "TPU", "GPU" or "CPU"."""
         return str(tf.DeviceSpec.from_string(self.devices[0]).device_type)
 
     @property
@@ -51,7 +65,7 @@ class Placement:
 
     @functools.cached_property
     def hosts(self) -> tuple[str, ...]:
-        """Each machine's CPU. A pod has several, each with an equal run of the replicas."""
+        """Each machine's CPU. A pod has several, which split the replicas equally, in order."""
         specs = map(tf.DeviceSpec.from_string, self.devices)
         cpus = (spec.replace(device_type="CPU", device_index=0).to_string() for spec in specs)
         return tuple(dict.fromkeys(cpus))
@@ -62,35 +76,36 @@ class Placement:
         return self.hosts[0]
 
     def device_of(self, replica: int) -> str:
-        """Takes a number among this process's replicas."""
+        """The device of a replica, numbered within this process."""
         return self.devices[replica // self.replicas_per_device]
 
     def host_of(self, replica: int) -> str:
         return self.hosts[replica * len(self.hosts) // self.local_replicas]
 
-    @property
+    @functools.cached_property
     def is_remote(self) -> bool:
         """Whether the hosts are other machines, which have neither our files nor our Python."""
         job = tf.DeviceSpec.from_string(self.host).job
         return job not in (None, "localhost") and not tf_internals.own_task()
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, `raise_if_lost` knows of a preemption."""
-        return self.watchdog.watching() if self.watchdog else contextlib.nullcontext()
+        """Polls for a preemption during the block, so that `raise_if_lost` can report it."""
+        return self.monitor.watching() if self.monitor else contextlib.nullcontext()
 
     def raise_if_lost(self) -> None:
-        if self.watchdog:
-            self.watchdog.raise_if_lost()
+        if self.monitor:
+            self.monitor.raise_if_lost()
 
     def describe(self) -> str:
         def counted(count: int, noun: str) -> str:
-            return f"{count} {noun}{'s' * (count != 1)}"
+            return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
         unit = "TPU core" if self.is_tpu else self.kind
-        text = f"{counted(self.local_replicas, 'replica')} on {counted(len(self.devices), unit)}"
+        units = len(self.devices) * (self.cores_per_replica if self.is_tpu else 1)
+        text = f"{counted(self.local_replicas, 'replica')} on {counted(units, unit)}"
         if self.workers.count > 1:
             return f"{text} of each of {self.workers.count} workers"
-        return text + f" of {len(self.hosts)} hosts" * (len(self.hosts) > 1)
+        return f"{text} of {len(self.hosts)} hosts" if len(self.hosts) > 1 else text
 
 
 def best_local_device() -> Placement:
@@ -99,37 +114,47 @@ def best_local_device() -> Placement:
 
 
 def on_workers(workers: Workers, num_shards: int | None) -> Placement:
-    """An equal share of the replicas on each worker's GPUs, or its CPU."""
+    """Splits the replicas equally among the workers, on their GPUs or else their CPUs."""
     if (num_shards or 0) % workers.count:
         raise UsageError(
             f"num_shards must be divisible by the {workers.count} workers; received {num_shards}. "
             "Leave it unset for one replica a device."
         )
     devices = _local_devices()
-    share = num_shards // workers.count if num_shards else len(devices)
-    return dataclasses.replace(_spread(devices, share), workers=workers)
+    per_worker = num_shards // workers.count if num_shards else len(devices)
+    return dataclasses.replace(_spread(devices, per_worker), workers=workers)
 
 
 def tpu_or_fallback(
     named_tpu: tf.distribute.cluster_resolver.ClusterResolver | str | None,
     num_shards: int | None,
     may_use_local_tpu: bool = True,
+    cores_per_replica: int = 1,
 ) -> Placement:
     """The named TPU; without a name, the local TPU, else all GPUs, else the CPU."""
     with tf_internals.eager():
         if not named_tpu and not (may_use_local_tpu and tpu.is_attached()):
             devices = _local_devices()
-            return _spread(devices, num_shards or len(devices))
-        strategy, watchdog = tpu.connect(named_tpu or runtime.LOCAL)
-    return with_shards(Placement(strategy, watchdog=watchdog), num_shards)
+            placement = _spread(devices, num_shards or len(devices))
+            return dataclasses.replace(placement, cores_per_replica=cores_per_replica)
+        connection = tpu.connect(named_tpu or runtime.LOCAL)
+        placement = Placement(
+            connection.strategy_for(cores_per_replica),
+            monitor=connection.monitor,
+            cores_per_replica=cores_per_replica,
+            tpu_topology=connection.topology,
+        )
+    return with_shards(placement, num_shards)
 
 
 def with_shards(placement: Placement, num_shards: int | None) -> Placement:
-    """A TPU has as many replicas as cores."""
+    """Checks `num_shards` against a TPU, whose replicas have cores of their own."""
     if num_shards not in (None, placement.replicas):
+        each = placement.cores_per_replica
+        divided = f" divided by num_cores_per_replica={each}" if each > 1 else ""
         raise UsageError(
-            f"num_shards must equal the TPU's {placement.replicas} cores; received {num_shards}. "
-            "Leave it unset to use them all."
+            f"num_shards must equal the TPU's {placement.replicas * each} cores{divided}; "
+            f"received {num_shards}. Leave it unset to use them all."
         )
     return placement
 
@@ -139,7 +164,9 @@ def from_strategy(strategy: tf.distribute.Strategy) -> Placement:
     if isinstance(strategy, tf.distribute.TPUStrategy):
         return Placement(strategy)
     name = type(strategy).__name__
-    if not any(kind in name for kind in ("Mirrored", "OneDevice", "CollectiveAllReduce")):
+    # With TensorFlow 1's ParameterServerStrategy the workers all-reduce, as they do without it.
+    kinds = ("Mirrored", "OneDevice", "CollectiveAllReduce", "ParameterServerStrategyV1")
+    if not any(kind in name for kind in kinds):
         raise UnsupportedError(
             f"train_distribute must keep every variable on every replica; received a {name}. "
             "Use MirroredStrategy, MultiWorkerMirroredStrategy, OneDeviceStrategy or TPUStrategy."
@@ -160,7 +187,7 @@ def _local_devices() -> list[str]:
 
 
 def _spread(devices: Sequence[str], replicas: int) -> Placement:
-    """Uses as many devices as can take an equal share of the replicas."""
+    """Places the replicas on the largest number of devices that divides them equally."""
     allocator.keep_freed_memory()
     precision.use_bfloat16_if_wanted()
     count = max(n for n in range(1, len(devices) + 1) if replicas % n == 0)

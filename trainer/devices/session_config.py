@@ -20,7 +20,7 @@ def step_options(config: v1.ConfigProto | None, device_kind: str) -> v1.ConfigPr
 
 
 def configure_gpus(config: v1.ConfigProto | None) -> None:
-    """Chooses the GPUs and how their memory is taken, which TensorFlow fixes when it starts."""
+    """Applies GPU visibility and memory options, which TensorFlow fixes when it starts."""
     if config is None:
         return
     try:

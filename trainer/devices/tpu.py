@@ -1,31 +1,46 @@
 """Connects to a TPU: this machine's, or one that is named."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
+from tpu_trainer.bootstrap import runtime
 from tpu_trainer.common import storage, tf_internals
 from tpu_trainer.common.errors import DevicesLostError, TrainerError, UsageError
 from tpu_trainer.devices import cloud
-from tpu_trainer.devices.watchdog import Trouble, Watchdog, check_workers
-from tpu_trainer.machine import runtime
+from tpu_trainer.devices.preemption import PreemptionMonitor, Trouble, check_workers
+from tpu_trainer.devices.topology import Topology, assign
 
 Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
 
 
-class Connection(NamedTuple):
-    strategy: tf.distribute.TPUStrategy
-    watchdog: Watchdog | None  # This machine's own chips need none.
+@dataclasses.dataclass
+class Connection:
+    resolver: Resolver
+    topology: Topology
+    monitor: PreemptionMonitor | None  # This machine's own chips need none.
+    _strategies: dict[int, tf.distribute.TPUStrategy] = dataclasses.field(default_factory=dict)
+
+    def strategy_for(self, cores_per_replica: int) -> tf.distribute.TPUStrategy:
+        if cores_per_replica not in self._strategies:
+            is_split = cores_per_replica > 1
+            self._strategies[cores_per_replica] = tf.distribute.TPUStrategy(
+                self.resolver,
+                assign(self.topology, cores_per_replica) if is_split else None,
+                experimental_spmd_xla_partitioning=is_split,
+            )
+        return self._strategies[cores_per_replica]
 
 
-# Initialising a TPU wipes its memory, so every estimator in the process shares one strategy.
+# Initialising a TPU wipes its memory, so every estimator in the process shares one connection.
 _connections: dict[str, Connection] = {}
 
 
 def is_attached() -> bool:
-    """Chips that TensorFlow cannot use are an error, never a reason to fall back."""
+    """Whether this machine has a TPU. Chips that TensorFlow cannot use raise an error."""
     # tensorflow-tpu lists a TPU_SYSTEM device even on a machine with no chips.
     if tf.config.get_visible_devices("TPU"):
         return True
@@ -37,7 +52,7 @@ def is_attached() -> bool:
 
 
 def resolve(name: str, zone: str | None = None, project: str | None = None) -> Resolver:
-    """For a name without its zone and project, this asks the machine's metadata server."""
+    """A resolver for a named TPU. A missing zone or project is asked of the metadata server."""
     try:
         return cloud.locate(
             name, lambda: tf.distribute.cluster_resolver.TPUClusterResolver(name, zone, project)
@@ -50,25 +65,26 @@ def resolve(name: str, zone: str | None = None, project: str | None = None) -> R
 
 
 def connect(tpu: Resolver | str) -> Connection:
-    """`tpu` is a resolver, a name, a `grpc://` address or `runtime.LOCAL`."""
+    """Initialises a TPU, given a resolver, a name, a `grpc://` address or `runtime.LOCAL`."""
     resolver = resolve(tpu) if isinstance(tpu, str) else tpu
     client = tf_internals.cloud_client_of(resolver)
     in_cloud = cloud.CloudTpu(client) if client else None
     address = in_cloud.wait_until_ready(resolver.master) if in_cloud else resolver.master()
     if address not in _connections:
-        _connections[address] = Connection(_start(resolver, address), _watchdog(resolver, in_cloud))
+        topology = _start(resolver, address)
+        _connections[address] = Connection(resolver, topology, _monitor(resolver, in_cloud))
     return _connections[address]
 
 
-def _watchdog(resolver: Resolver, in_cloud: cloud.CloudTpu | None) -> Watchdog | None:
-    """Only a TPU with a name is known to the API."""
+def _monitor(resolver: Resolver, in_cloud: cloud.CloudTpu | None) -> PreemptionMonitor | None:
+    """Checks the workers' ports and, for a named TPU, the Cloud TPU API."""
     checks: list[Callable[[], Trouble | None]] = [in_cloud.check_health] if in_cloud else []
     for addresses in resolver.cluster_spec().as_dict().values():
         checks.append(functools.partial(check_workers, addresses))
-    return Watchdog(checks) if checks else None
+    return PreemptionMonitor(checks) if checks else None
 
 
-def _start(resolver: Resolver, address: str) -> tf.distribute.TPUStrategy:
+def _start(resolver: Resolver, address: str) -> Topology:
     is_remote = address not in ("", runtime.LOCAL)
     if not is_remote:
         is_attached()
@@ -77,7 +93,7 @@ def _start(resolver: Resolver, address: str) -> tf.distribute.TPUStrategy:
             # Files are written and checked from this machine, not from the TPU's.
             tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
             _check_is_the_only_system(address)
-        tf.tpu.experimental.initialize_tpu_system(resolver)
+        return tf.tpu.experimental.initialize_tpu_system(resolver)
     except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError) as error:
         raise DevicesLostError(
             f"The TPU at {address or 'this machine'} does not answer ({storage.reason(error)}). "
@@ -89,11 +105,10 @@ def _start(resolver: Resolver, address: str) -> tf.distribute.TPUStrategy:
             f"({storage.reason(error)}). It serves one process at a time; `tpu-trainer doctor` "
             "checks the rest."
         ) from None
-    return tf.distribute.TPUStrategy(resolver)
 
 
 def _check_is_the_only_system(address: str) -> None:
-    """Or the first step fails, with "System devices cannot be part of multiple different jobs"."""
+    """Raises a clear error, where the first step would raise an obscure one."""
     systems = tf.config.list_logical_devices("TPU_SYSTEM")
     if len({tf.DeviceSpec.from_string(each.name).job for each in systems}) > 1:
         raise UsageError(

@@ -1,5 +1,6 @@
-"""The processes that train together, and the ways in which they agree."""
+"""The processes of a multi-worker job, and the collective operations between them."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -10,21 +11,21 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tpu_trainer.bootstrap import cluster
 from tpu_trainer.common import background, tf_internals
 from tpu_trainer.common.errors import DevicesLostError, TrainerError, TransientError, UsageError
-from tpu_trainer.devices import collectives, joining
+from tpu_trainer.devices import collectives, rendezvous
 from tpu_trainer.devices.collectives import Channel
-from tpu_trainer.machine import cluster
 
 T = TypeVar("T")
 
-_MESSAGE_BLOCK = 256  # The runtime remembers each size that it has carried.
+_MESSAGE_BLOCK = 256  # Messages are padded to this, since the runtime caches state for each size.
 _ERRORS = (UsageError, TransientError, TrainerError)  # Each has its own exit status.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workers:
-    """Every worker must make the same calls, in the same order. One alone sends nothing."""
+    """Every worker must make the same calls in the same order. A lone worker sends nothing."""
 
     count: int = 1
     index: int = 0
@@ -36,29 +37,35 @@ class Workers:
 
     # In a function that is being traced, or eagerly.
 
-    def add_up(self, tensors: Sequence[tf.Tensor], channel: Channel = Channel.SUMS) -> list[Any]:
+    def all_reduce(
+        self, tensors: Sequence[tf.Tensor], channel: Channel = Channel.GRADIENTS
+    ) -> list[Any]:
+        """Sums each tensor over the workers."""
         if self.count == 1:
             return list(tensors)
-        return collectives.add_up(tensors, _own_cpu(), self.count, channel)
+        return collectives.all_reduce(tensors, _own_cpu(), self.count, channel)
 
-    def concatenate(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Every worker's rows of each tensor, in the workers' order."""
+    def all_gather(
+        self, tensors: Sequence[tf.Tensor], channel: Channel = Channel.ROWS
+    ) -> list[tf.Tensor]:
+        """Concatenates each tensor along axis 0, in worker order. Shapes must match."""
         if self.count == 1:
             return list(tensors)
         padded = [
             tf.concat([t if n == self.index else tf.zeros_like(t) for n in range(self.count)], 0)
             for t in tensors
         ]
-        return self.add_up(padded, Channel.ROWS)
+        return self.all_reduce(padded, channel)
 
-    def all_agree(self, vote: tf.Tensor) -> tf.Tensor:
-        (against,) = self.add_up([tf.cast(~vote, tf.int32)], Channel.VOTES)
+    def logical_and(self, vote: tf.Tensor) -> tf.Tensor:
+        """Whether `vote` is true on every worker."""
+        (against,) = self.all_reduce([tf.cast(~vote, tf.int32)], Channel.VOTES)
         return tf.equal(against, 0)
 
     # Between steps.
 
     def call(self, function: Callable[[], T]) -> T:
-        """Runs collective ops on a thread, so that this one still hears signals."""
+        """Runs `function`'s collective ops on a thread, so that signals are still handled."""
 
         def eagerly() -> T:
             with tf_internals.eager(), tf.device(_own_cpu()):
@@ -70,22 +77,32 @@ class Workers:
             raise lost(error) from None
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's `value`, which JSON must be able to hold. It is also a barrier."""
+        """Every worker's `value`, which must be JSON-serializable. It is also a barrier."""
         if self.count == 1:
             return [value]
         text = json.dumps(value).encode()
-
-        def exchange(row: Any) -> Any:
-            table = np.zeros((self.count, len(row)), np.int32)
-            table[self.index] = row
-            return self.call(lambda: self.add_up([tf.constant(table)], Channel.MESSAGES)[0].numpy())
-
-        longest = int(exchange([len(text)]).max())
+        longest = int(self._exchange([len(text)]).max())
         padded = text.ljust(longest + -longest % _MESSAGE_BLOCK)
-        return [json.loads(row.tobytes()) for row in exchange(np.frombuffer(padded, np.int32))]
+        rows = self._exchange(np.frombuffer(padded, np.int32))
+        return [json.loads(row.tobytes()) for row in rows]
 
-    def from_chief(self, function: Callable[[], T]) -> T:
-        """Only the chief calls it. All get its result, through JSON, or its error."""
+    def last_barrier(self) -> None:
+        """Waits for every worker, each of which may exit as soon as this returns."""
+        if self.count == 1:
+            return
+        self._exchange([0])
+        # A worker pulls its data from the others, so one that exits can fail another's exchange.
+        # None leaves this second one before all have finished the first, and nothing rests on it.
+        with contextlib.suppress(DevicesLostError):
+            self._exchange([0])
+
+    def _exchange(self, row: Any) -> Any:
+        table = np.zeros((self.count, len(row)), np.int32)
+        table[self.index] = row
+        return self.call(lambda: self.all_reduce([tf.constant(table)], Channel.MESSAGES)[0].numpy())
+
+    def broadcast_from_chief(self, function: Callable[[], T]) -> T:
+        """Calls `function` on the chief. Every worker gets its JSON result, or its error."""
         if self.count == 1:
             return function()
         try:
@@ -99,6 +116,12 @@ class Workers:
         result: T = said["result"]
         return result
 
+    # Earlier names, which programs reach through `Estimator.workers`.
+    add_up = all_reduce
+    concatenate = all_gather
+    all_agree = logical_and
+    from_chief = broadcast_from_chief
+
 
 ALONE = Workers()
 _joined: Workers | None = None
@@ -108,7 +131,7 @@ def joined() -> Workers:
     """The workers of `TF_CONFIG`. The first call waits until they are all up."""
     global _joined
     if _joined is None and (tasks := cluster.current()).workers > 1:
-        joining.join(tasks)
+        rendezvous.join(tasks)
         _joined = Workers(tasks.workers, tasks.index)
         gpus = _joined.gather(_own_gpus())
         in_all = [gpu for own in gpus for gpu in own]
@@ -125,7 +148,7 @@ def lost(error: tf.errors.OpError) -> DevicesLostError:
 
 
 def _own_gpus() -> list[str]:
-    """Names that tell this process's GPUs from any others. Logical GPUs count as none."""
+    """Cluster-wide names for this process's GPUs. Empty if they are split into logical GPUs."""
     physical, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
     if any(map(tf.config.get_logical_device_configuration, visible)):
         return []

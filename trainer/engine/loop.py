@@ -1,4 +1,4 @@
-"""Runs a step many times in one call, and answers hooks' fetches about its last run."""
+"""Runs a step many times per call, and serves hooks' fetches from the last iteration."""
 
 import collections
 import concurrent.futures
@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from tpu_trainer.common import background, stopwatch, tf_internals
 from tpu_trainer.common.errors import DevicesLostError
-from tpu_trainer.engine.fetching import Fetches, convert_feeds
+from tpu_trainer.engine.fetches import Fetches, convert_feeds
+from tpu_trainer.engine.ir.program import Ref
 from tpu_trainer.engine.loops import CompiledLoop, Counts, Limits, calling_thread, compile_loop
-from tpu_trainer.engine.planning import Parts, Plan, frontier, make_plan
-from tpu_trainer.engine.program.model import Ref
+from tpu_trainer.engine.plan import Parts, Plan, frontier, make_plan
 from tpu_trainer.engine.session import Session
 from tpu_trainer.engine.step import Step
 
@@ -25,12 +25,14 @@ _FOREVER_SECS = 1e9
 
 @dataclasses.dataclass(frozen=True)
 class LoopResult:
+    """What one `Loop.run` did."""
+
     iterations: int
     global_step: int
     input_ended: bool
     reports: list[Any] | None = None  # None if no step ran.
     compiled: bool = False  # Whether this was the first run of its variant.
-    out_of_time: bool = False  # Whether nothing else ended it.
+    out_of_time: bool = False  # Whether it stopped only because time ran out.
 
 
 class _Call(NamedTuple):
@@ -40,10 +42,10 @@ class _Call(NamedTuple):
 
 
 class Loop:
-    """The compiled form of a `Step`, in as many variants as hooks' fetches and feeds call for.
+    """A compiled `Step`, with one variant for each set of hook fetches and feeds.
 
-    A whole step computes fetches along with everything else, so run it once to fetch from it.
-    Otherwise fetches are computed once, by `fetched`, from what replica 0 had in the last step.
+    An unreplicated step computes its fetches as it runs, so run one iteration at a time to fetch
+    from it. For a replicated step, `fetched` computes them afterwards from replica 0's last values.
     """
 
     def __init__(
@@ -54,9 +56,12 @@ class Loop:
         watch: stopwatch.Stopwatch | None = None,
         options: tf.compat.v1.ConfigProto | None = None,
     ) -> None:
-        """Steps run on a thread of their own. `wait` returns their result, or raises.
+        """Steps run on a background thread.
 
-        `options` are added to those with which the runtime optimises the step.
+        Args:
+            wait: Blocks until a call on that thread has finished. Returns its result, or raises.
+            watch: Accumulates the time spent computing, compiling and waiting for input.
+            options: Merged into the runtime's options for optimizing the step.
         """
         self._options = options
         self._session = session
@@ -67,15 +72,15 @@ class Loop:
         self._last_call: _Call | None = None
         self._is_interrupted = False
         self._waits_for_input = False
-        # Hears of an input's error between two steps. Returns whether to go on with the steps.
+        # Called with an input error between two steps. Returns whether to continue.
         self.recover_input: Callable[[tf.errors.OpError], bool] | None = None
         self.batches_taken: collections.Counter[Ref] = collections.Counter()  # By iterator.
-        self.beyond_reach: set[str] = set()
+        self.unsaveable_ops: set[str] = set()
         self._parts = Parts(step)
         self._aliases = {Ref.of(tensor): alias for tensor, alias in step.aliases}
         self._variants: dict[tuple[Any, ...], tuple[Plan, CompiledLoop]] = {}
         self.repeats = 0  # Runs since the global step last changed.
-        # Only grows, so that hooks which fetch now and then cause one compilation, not many.
+        # Only grows, so that hooks which fetch occasionally cause one recompilation, not many.
         self._ever_watched: dict[Ref, tf.Tensor] = {}
         self._last_values: dict[Ref, tf.Tensor] = {}
 
@@ -93,14 +98,14 @@ class Loop:
         return not call or (call.done() and call.exception() is None)
 
     def is_stuck_on_input(self) -> bool:
-        """Whether the last call waits for a batch, or failed to get one, between two steps."""
+        """Whether the last call is between steps, waiting for a batch or unable to get one."""
         if self._waits_for_input or self._last_call is None or self.is_idle:
             return self._waits_for_input
         with tf_internals.eager():
             return self._last_call.loop.awaits_input()
 
     def wait_for_input(self, outcome: Future[Any], most_secs: float | None = None) -> bool:
-        """Waits for work on an iterator as for a step, minding stalls. Returns whether it ended."""
+        """Waits for an iterator operation, with stall detection. Returns whether it finished."""
         self._waits_for_input = True
         try:
             self._wait(
@@ -111,7 +116,7 @@ class Loop:
         return outcome.done()
 
     def interrupt(self) -> None:
-        """Starts no further step, but on the batches that the running call has asked for."""
+        """Stops the running call once it has used the batches that it has already requested."""
         if self._last_call is not None and not self._is_interrupted:
             self._is_interrupted = True
             with tf_internals.eager():
@@ -131,9 +136,10 @@ class Loop:
             feeds = convert_feeds(self._session.graph, feed_dict)
             known = len(self._variants)
             plan, compiled = self.compile(fetches, feeds)
-            self.beyond_reach.update(plan.beyond_reach)
+            self.unsaveable_ops.update(plan.unsaveable_ops)
             last_step = _NO_LIMIT if until_step is None else until_step
-            # An error would take the count of finished steps with it, so those run one at a time.
+            # If the input can raise OutOfRangeError mid-step, the count of finished steps would be
+            # lost with it. So such steps run one per call.
             at_once, done, end = 1 if plan.may_run_out else iterations, 0, time.monotonic() + secs
             while True:
                 limits = Limits(at_once, last_step, int(max(secs, 0) * 1000), self.repeats)
@@ -151,9 +157,9 @@ class Loop:
             )
 
     def fetched(self, fetches: Fetches) -> Any:
-        """The values of the fetches that were given to the last `run` that made a step."""
+        """The values of `fetches`, which must have been given to the last `run` that stepped."""
         with tf_internals.eager():
-            if self._step.is_whole:
+            if self._step.is_unreplicated:
                 late = [tensor for tensor in fetches.tensors if self._is_read_afterwards(tensor)]
                 known = dict(self._last_values)
                 known.update(zip(map(Ref.of, late), self._session.compute(late), strict=True))
@@ -172,12 +178,12 @@ class Loop:
     def compile(
         self, fetches: Fetches | None = None, feeds: Mapping[Ref, tf.Tensor] | None = None
     ) -> tuple[Plan, CompiledLoop]:
-        """The plan and the code that `run` would call."""
+        """The plan and the compiled loop that `run` would use. They are built on first use."""
         watch, extra_ops = self._extras(fetches)
         fed = frozenset(feeds or ())
-        key = tuple(map(Ref.of, watch)), tuple(extra_ops), fed
-        if key not in self._variants:
-            state = self._session.state
+        key, state = (tuple(map(Ref.of, watch)), tuple(extra_ops), fed), self._session.state
+        # A later variant may have given each replica its own copy of a variable that this shares.
+        if key not in self._variants or self._variants[key][0].separate != state.separate:
             with tf_internals.eager(), self._watch.timing(stopwatch.COMPILING):
                 plan = make_plan(state, self._step, self._parts, watch, extra_ops, fed)
                 compiled = state.workspace.reuse(plan, lambda: compile_loop(state.placement, plan))
@@ -189,7 +195,7 @@ class Loop:
     ) -> tuple[int, int, bool]:
         """Returns the steps made, the global step, and whether the input ended."""
         state = self._session.state
-        state.holds = None
+        state.workspace.restore_cache.invalidate()
         externals = [feeds[r] if r in feeds else state.resource(r) for r, _ in plan.externals]
 
         def call() -> Any:
@@ -200,8 +206,7 @@ class Loop:
             ):
                 return compiled.run(tf.constant(limits, tf.int64), externals)
 
-        if state.placement.is_remote:
-            tf_internals.drain_the_remote_stream()
+        state.workspace.await_remote_writes()
         step_before, started = plan.global_step.read_count(), time.perf_counter()
         is_first = self._last_call is None or self._last_call.plan is not plan
         self._last_call = _Call(plan, compiled, self._thread.submit(call))
@@ -223,7 +228,8 @@ class Loop:
                 raise
             rest = limits._replace(iterations=max(limits.iterations - made, 1))
             more, global_step, ended = self._call(plan, compiled, feeds, rest)
-            return more and made + more, global_step, ended  # Only the later steps left values.
+            # If the retry ran no step, there are no values to report.
+            return more and made + more, global_step, ended
         counts = Counts(*stacked_counts.numpy().tolist())
         busy, waiting = counts.microseconds / 1e6, counts.input_microseconds / 1e6
         self._watch.secs[stopwatch.COMPUTE] += busy - waiting
@@ -256,8 +262,8 @@ class Loop:
     def _extras(
         self, fetches: Fetches | None
     ) -> tuple[Sequence[tf.Tensor], Sequence[tf.Operation]]:
-        """What the step must return and run, beyond its own work, to answer `fetches`."""
-        if self._step.is_whole:
+        """The extra tensors to return and ops to run, so that `fetches` can be served."""
+        if self._step.is_unreplicated:
             if fetches is None:
                 return (), ()
             return [t for t in fetches.tensors if not self._is_read_afterwards(t)], fetches.ops

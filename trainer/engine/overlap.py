@@ -1,12 +1,12 @@
-"""Decides whether an accelerator's steps can overlap with the host's work, and give the same."""
+"""Decides whether device steps can overlap with host work without changing the results."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tpu_trainer.engine.program import access
-from tpu_trainer.engine.program.model import BRANCHES, CALLS, Node, Program, Ref
+from tpu_trainer.engine.ir import resource_access
+from tpu_trainer.engine.ir.program import BRANCHES, CALLS, Node, Program, Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +18,10 @@ class Overlap:
 def find_overlap(
     global_step: tf.Variable, before: Program | None, model: Program, after: Program | None
 ) -> Overlap | None:
-    """Takes the ordered parts of a step. None means that each must wait for the one before it."""
+    """Takes a step's input, model and host programs. Returns None if they must run serially."""
     step = Ref.of(global_step.handle)
     stride = stride_of(model, step)
-    host_writes = access.written_resources(after) if after else set()
+    host_writes = resource_access.written_resources(after) if after else set()
     if stride is None or step in host_writes or host_writes & model.variables().keys():
         return None
     if _conflict(before, model) or _conflict(before, after):
@@ -36,8 +36,8 @@ def _conflict(first: Program | None, second: Program | None) -> bool:
     if first is None or second is None:
         return False
     return bool(
-        access.written_resources(first) & second.arguments.keys()
-        or access.written_resources(second) & first.arguments.keys()
+        resource_access.written_resources(first) & second.arguments.keys()
+        or resource_access.written_resources(second) & first.arguments.keys()
     )
 
 
@@ -51,21 +51,21 @@ def _a_dataset_reads_a_variable(graph: tf.Graph) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Ahead:
-    """A number that is at most the counter's first value, plus this."""
+    """A value that is at most the counter's initial value plus `by`."""
 
     by: int
 
 
 class _TheCounter:
-    """Stands for its handle."""
+    """Stands for the counter's resource handle."""
 
 
-# What is known of a tensor. An `int` is a constant's value, and None is nothing.
+# A tensor's abstract value. An `int` is a constant, and None is unknown.
 _Known = _Ahead | _TheCounter | int | None
 
 
 def stride_of(program: Program, counter: Ref) -> int | None:
-    """The most that an ordered program adds to an integer variable, if its ops show that."""
+    """An upper bound on what an ordered program adds to `counter`, or None if there is none."""
     arguments = [_TheCounter() if ref == counter else None for ref in program.arguments]
     stride, _ = _interpret(program, arguments, 0)
     return stride if stride is None else max(stride, 0)
@@ -98,7 +98,7 @@ def _interpret(
 
 def _writes_the_counter(node: Node, inputs: Sequence[_Known]) -> bool:
     return any(
-        isinstance(each, _TheCounter) and access.writes_input(node.op, node.attrs, index)
+        isinstance(each, _TheCounter) and resource_access.writes_input(node.op, node.attrs, index)
         for index, each in enumerate(inputs)
     )
 

@@ -1,4 +1,4 @@
-"""Finds the Python that an input pipeline calls: in its ops, and as it runs."""
+"""Finds an input pipeline's calls into Python, both in its graph and while they are running."""
 
 import os
 import sys
@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Set
 from types import FrameType
 
-from tpu_trainer.engine.program.model import Program
+from tpu_trainer.engine.ir.program import Program
 
 _POLL_SECS = 0.005
-_POLLS_TO_BE_IDLE = 4  # One could fall between two calls.
+_POLLS_TO_BE_IDLE = 4  # A single poll could fall between two calls.
 
 
 def has_stateful_python(program: Program) -> bool:
@@ -29,7 +29,7 @@ def running() -> set[FrameType]:
 
 
 def blocked(secs: float, ignored: Set[FrameType]) -> set[FrameType]:
-    """Waits up to `secs` for all calls to end. Returns those that took the whole second half."""
+    """Waits up to `secs` for all calls to return. Returns those that spanned its second half."""
     started, idle_polls, lasting = time.monotonic(), 0, set[FrameType]()
     while idle_polls < _POLLS_TO_BE_IDLE:
         calls, waited = running() - ignored, time.monotonic() - started

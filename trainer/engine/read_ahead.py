@@ -1,14 +1,35 @@
-"""Keeps `tf.data` from calling a program's Python before its result is asked for.
+"""Says when predictions may be computed before they are requested, and stops it where not.
 
-A program may hold `predict` open over a generator that yields its latest request. By default
-`tf.data` adds a prefetch, and runs `map` and `batch` ahead, so answers would be for earlier ones.
+A program may keep `predict` open over a generator that yields its latest request. By default
+`tf.data` injects a prefetch and runs `map` and `batch` ahead, so each answer would be for an
+earlier request.
 """
+
+import re
 
 import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.engine.input_state.pipelines import pipelines_of
 from tpu_trainer.engine.python_calls import has_stateful_python
+
+# Through these a program can see that a batch was computed early, or make the input wait for it.
+_TOUCH_THE_WORLD = (
+    "Barrier", "DataService", "EagerPyFunc", "MapStage", "MapUnstage", "OrderedMap", "Print",
+    "PyFunc", "Queue", "Reader", "Stage", "Unstage", "Write",
+)  # fmt: skip
+# Through these the next batch may never come, and the wait would hold back those that are done.
+_SKIP_ELEMENTS = re.compile("(Filter|IgnoreErrors|Unique).*Dataset")
+
+
+def may_run_ahead(graph: tf.Graph) -> bool:
+    """Whether nothing could tell if steps of `graph` ran before their results were requested."""
+    return all(
+        hasattr(tf.raw_ops, op)
+        and not op.startswith(_TOUCH_THE_WORLD)
+        and not _SKIP_ELEMENTS.search(op)
+        for op in tf_internals.op_types(graph)
+    )
 
 
 def read_only_on_demand(graph: tf.Graph) -> list[tf.Operation]:
@@ -30,7 +51,7 @@ def read_only_on_demand(graph: tf.Graph) -> list[tf.Operation]:
 
 
 def _replace_one_shot(iterator: tf.Operation) -> tf.Operation:
-    """Its dataset is made in a function, which can no longer be changed."""
+    """Swaps in an initializable iterator, since a one-shot's dataset function is immutable."""
     (dataset,) = tf.raw_ops.StatefulPartitionedCall(
         args=[], Tout=[tf.variant], f=iterator.get_attr("dataset_factory")
     )

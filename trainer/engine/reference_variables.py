@@ -1,4 +1,4 @@
-"""TF1's reference variables, as the resource variables that a function can be given."""
+"""Emulates TF1's reference variables with resource variables, which a function can take."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,12 +12,16 @@ _optimizers = tf_internals.optimizer_module
 
 
 class ReferenceVariable(tf_internals.ResourceVariable):
+    def _ref(self) -> tf.Tensor:
+        """Programs that copy a variable from device to device start from this."""
+        return self.read_value()
+
     def _lazy_read(self, op: tf.Operation) -> tf.Variable:
         return _as_updated(super()._lazy_read(op))
 
 
 class _Updated(tf_internals.UnreadVariable):
-    """What an update returns. A scatter or gather on that takes its handle, and must follow it."""
+    """The result of an update. A scatter or gather on it uses its handle, and must run after it."""
 
     @property
     def handle(self) -> tf.Tensor:
@@ -34,7 +38,7 @@ def _as_updated(result: tf.Variable) -> tf.Variable:
 
 
 def stand_in(variable: tf.Variable) -> None:
-    """Under a strategy there never were any, so its own kinds of variable stay as they are."""
+    """Gives `variable` reference semantics, except under a strategy, which never had them."""
     if type(variable) is tf_internals.ResourceVariable and not tf.distribute.has_strategy():
         variable.__class__ = ReferenceVariable
 
@@ -63,7 +67,7 @@ class _Processor(_optimizers._DenseResourceVariableProcessor):  # type: ignore[n
 
 
 def _overrides_only_for_references(optimizer: Any, method: str) -> bool:
-    """Its base class's method for resources would then stand in for it, in silence."""
+    """Whether it overrides `method` but not `_resource{method}`, which would silently win."""
     names = (method, f"{method}_duplicate_indices")
     for each in type(optimizer).mro():
         if any(f"_resource{name}" in vars(each) for name in names):

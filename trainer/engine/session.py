@@ -9,23 +9,23 @@ import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
 from tpu_trainer.common import tf_internals
-from tpu_trainer.common.errors import UnsupportedError
-from tpu_trainer.engine.fetching import Fetches, convert_feeds
-from tpu_trainer.engine.passes import ordering, staging
-from tpu_trainer.engine.program import access, reading
-from tpu_trainer.engine.program.lifting import Lifted
-from tpu_trainer.engine.program.model import Argument, Program, Ref, VariableSpec
+from tpu_trainer.engine.fetches import Fetches, convert_feeds
+from tpu_trainer.engine.ir import collectives, graph_reader, resource_access
+from tpu_trainer.engine.ir.function_writer import Lifted
+from tpu_trainer.engine.ir.program import Argument, Program, Ref, VariableSpec
+from tpu_trainer.engine.passes import control_deps
 from tpu_trainer.engine.state import State
-from tpu_trainer.engine.tracing import Trace
+from tpu_trainer.engine.trace import Trace
 from tpu_trainer.engine.workspace import Workspace
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Run:
     program: Program
     lifted: Lifted
     written: list[VariableSpec]
     questions: dict[Ref, str]  # Each VarIsInitializedOp's output, and the variable it asks about.
+    makes_iterator: bool
 
 
 class Session(tf_internals.SessionInterface):
@@ -34,10 +34,16 @@ class Session(tf_internals.SessionInterface):
     A variable that the run writes is then copied to the other replicas.
     """
 
-    def __init__(self, trace: Trace, workspace: Workspace) -> None:
+    def __init__(
+        self, trace: Trace, workspace: Workspace, share_code_with: "Session | None" = None
+    ) -> None:
+        """`share_code_with` is a session of the same trace, on the same devices."""
         self.state = State(trace, workspace)
-        self.fed_to_iterators: dict[Ref, tf.Tensor] = {}  # As they were initialised.
+        self.fed_to_iterators: dict[Ref, tf.Tensor] = {}  # The feeds that initialised iterators.
         self._runs: dict[tuple[Any, ...], _Run] = {}
+        if share_code_with:
+            self._runs = share_code_with._runs  # noqa: SLF001 (it is one of these)
+        self._handles: dict[_Run, dict[Ref, tf.Tensor]] = {}
 
     @property
     def graph(self) -> tf.Graph:
@@ -58,7 +64,7 @@ class Session(tf_internals.SessionInterface):
         self.close()
 
     def close(self) -> None:
-        self._runs.clear()
+        self._runs, self._handles = {}, {}
         self.fed_to_iterators.clear()
         with tf_internals.eager():
             self.state.close()
@@ -77,6 +83,7 @@ class Session(tf_internals.SessionInterface):
         options: v1.RunOptions | None = None,
         run_metadata: v1.RunMetadata | None = None,
     ) -> Any:
+        """As `tf.compat.v1.Session.run`."""
         del options, run_metadata  # They ask for profiles and timeouts, and change no result.
         wanted = Fetches(self.graph, fetches)
         with tf_internals.eager():
@@ -100,25 +107,20 @@ class Session(tf_internals.SessionInterface):
                 return values
             with self.state.lock:
                 if key not in self._runs:
-                    program = reading.read_graph(tensors, ops, feeds, already_run)
+                    program = graph_reader.read_graph(tensors, ops, feeds, already_run)
                     self._runs[key] = self._prepare(program)
             return self._execute(self._runs[key], feeds)
 
     def _read(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor] | None:
-        """Variables' values need no function, which would take longer to make than to run."""
-        state, specs = self.state, reading.variables_read_by(tensors)
+        """A fast path for plain variable reads: building a function would take longer."""
+        state, specs = self.state, graph_reader.variables_read_by(tensors)
         if state.placement.kind != "CPU" or any(s.name not in state.initialized for s in specs):
             return None
-        return [state.variable(spec).primary.value() for spec in specs]
+        return [state.storage(spec).value() for spec in specs]
 
     def _prepare(self, program: Program) -> _Run:
-        if staging.has_sums(program):
-            if self.state.placement.replicas > 1:
-                raise UnsupportedError(
-                    "A cross-replica sum can run only as part of the step, but a hook or scaffold "
-                    "fetched one on its own. Fetch a tensor that the step already computes."
-                )
-            staging.drop_sums(program)
+        if self.state.placement.replicas == 1:
+            collectives.drop_all_reduces(program)
         variables = program.variables()
         # A variable's initial value may be another variable, as a moving average's is.
         initializers = [
@@ -126,33 +128,43 @@ class Session(tf_internals.SessionInterface):
             for key in (v1.GraphKeys.GLOBAL_VARIABLES, v1.GraphKeys.LOCAL_VARIABLES)
             for variable in self.graph.get_collection(key)
         ]
-        ordering.order(program, first=initializers)
-        written = [variables[ref] for ref in access.written_resources(program) if ref in variables]
-        # Storage always holds something, so only we know which variables have a real value.
+        control_deps.order(program, first=initializers)
+        written = [
+            variables[ref] for ref in resource_access.written_resources(program) if ref in variables
+        ]
+        # Storage is reused and always holds something, so VarIsInitializedOp is answered by us.
         questions = {
             node.ref: variables[node.inputs[0]].name
             for node in program.nodes
             if node.op == "VarIsInitializedOp" and node.inputs[0] in variables
         }
         program.arguments |= dict.fromkeys(questions, Argument(tf.bool))
-        return _Run(program, self.state.lift(program), written, questions)
+        makes_iterator = any(node.op == "MakeIterator" for node in program.nodes)
+        return _Run(program, self.state.lift(program), written, questions, makes_iterator)
+
+    def _handles_for(self, run: _Run, feeds: Collection[Ref]) -> dict[Ref, tf.Tensor]:
+        """The variables and other resources that `run` takes. They never change in a session."""
+        if run not in self._handles:
+            state = self.state
+            state.check_initialized(run.program)
+            self._handles[run] = {
+                ref: state.storage(each.variable).handle if each.variable else state.resource(ref)
+                for ref, each in run.program.arguments.items()
+                if each.variable or not (ref in feeds or ref in run.questions)
+            }
+        return self._handles[run]
 
     def _execute(self, run: _Run, feeds: Mapping[Ref, tf.Tensor]) -> list[tf.Tensor]:
         state = self.state
-        state.check_initialized(run.program)
-        values = dict(feeds)
-        if feeds and any(node.op == "MakeIterator" for node in run.program.nodes):
+        values = {**feeds, **self._handles_for(run, feeds)}
+        if run.makes_iterator:
             self.fed_to_iterators |= feeds
         if run.questions:
             ready = state.initialized | {spec.name for spec in run.written}
             values |= {ref: tf.constant(name in ready) for ref, name in run.questions.items()}
-        for ref, argument in run.program.arguments.items():
-            if argument.variable:
-                values[ref] = state.variable(argument.variable).primary.handle
-            elif ref not in values:
-                values[ref] = state.resource(ref)
         placement = state.placement
         with tf.device(placement.host if placement.is_tpu else placement.devices[0]):
+            self.state.workspace.await_remote_writes()
             results = run.lifted.run(values)
         state.note_written(run.written)
         return results

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
-from tpu_trainer.engine.program import reading
-from tpu_trainer.engine.program.model import BRANCHES, CONTROL_FLOW, Node, Ref, definition_of
+from tpu_trainer.engine.ir import graph_reader
+from tpu_trainer.engine.ir.program import BRANCHES, CONTROL_FLOW, Node, Ref, definition_of
 
 
 def variables_off_the_gpu(graph: tf.Graph) -> frozenset[str]:
-    """Those that ask for the CPU, and those with an op that has no GPU kernel.
+    """The variables that ask for the CPU, or are used by an op with no GPU kernel.
 
-    An op runs where its variable is. A `Session` saw a variable's ops before it placed it, whereas
-    ours exist before any function does.
+    An op runs where its variable is. A `Session` saw a variable's ops before placing it, but our
+    variables are created before any function that uses them.
     """
     handles = [op for op in graph.get_operations() if op.type == "VarHandleOp"]
     return frozenset(
-        reading.variable_name(handle)
+        graph_reader.variable_name(handle)
         for handle in handles
         if tf.DeviceSpec.from_string(handle.device).device_type == "CPU"
         or not all(map(_has_gpu_kernel, _nodes_on(handle)))
@@ -27,13 +27,13 @@ def variables_off_the_gpu(graph: tf.Graph) -> frozenset[str]:
 
 def _nodes_on(op: tf.Operation) -> Iterator[Node]:
     if op.type == "VarHandleOp":
-        yield reading.read_op(op)
+        yield graph_reader.read_op(op)
     for handle in op.outputs:
         for consumer in handle.consumers():
-            if consumer.type in reading.PASS_HANDLES_ON:
+            if consumer.type in graph_reader.PASS_HANDLES_ON:
                 yield from _nodes_on(consumer)
             elif "Dataset" not in consumer.type:  # Its functions run on the host, and read there.
-                yield from _using(reading.read_op(consumer), Ref.of(handle))
+                yield from _using(graph_reader.read_op(consumer), Ref.of(handle))
 
 
 def _using(node: Node, handle: Ref) -> Iterator[Node]:

@@ -18,9 +18,18 @@ def numpy_input_fn(
     queue_capacity: int = 1000,
     num_threads: int = 1,
 ) -> Callable[[], Any]:
-    """`x` and `y` are each an array or a dictionary of arrays. Batches run on across epochs.
+    """Returns an `input_fn` over NumPy arrays. A batch may span two epochs.
 
-    There is no queue, so the last two arguments have no effect.
+    Args:
+        x: The features: an array, or a dictionary of arrays of one length.
+        y: The labels, likewise, or None.
+        batch_size: The rows in a batch. The last batch may be short.
+        num_epochs: How many times to go over the data. None repeats for ever.
+        shuffle: Whether to shuffle each epoch. Required.
+        queue_capacity, num_threads: Have no effect.
+
+    Raises:
+        UsageError: If `shuffle` is not a boolean, or the arrays differ in length.
     """
     if not isinstance(shuffle, bool):
         raise UsageError(f"shuffle must be True, for training, or False; received {shuffle!r}.")
@@ -68,7 +77,17 @@ def pandas_input_fn(
     num_threads: int = 1,
     target_column: str = "target",
 ) -> Callable[[], Any]:
-    """`x` is a DataFrame, and `y` a Series or a DataFrame with the same index."""
+    """Returns an `input_fn` over a pandas DataFrame, with one feature for each column.
+
+    Args:
+        x: The DataFrame of features.
+        y: The labels: a Series or a DataFrame with the same index, or None.
+        batch_size, num_epochs, shuffle: As for `numpy_input_fn`.
+        queue_capacity, num_threads, target_column: Have no effect.
+
+    Raises:
+        UsageError: If the two indexes differ.
+    """
     if y is not None and not x.index.equals(y.index):
         raise UsageError("x and y must have the same index, or rows would get the wrong labels.")
 

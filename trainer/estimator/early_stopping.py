@@ -1,4 +1,15 @@
-"""Hooks that end training, most of them by what evaluations have written to their event files."""
+"""Training hooks that stop early, most of them based on evaluation metrics.
+
+The metrics are read from the event files that `evaluate` writes. So something must be evaluating
+meanwhile: `train_and_evaluate`, an `InMemoryEvaluatorHook` or a sidecar.
+
+Use a hook from the start of a run. Like the original's, it adds a variable to the checkpoints, and
+cannot restore one that lacks it.
+
+Example:
+    hook = early_stopping.stop_if_no_decrease_hook(estimator, "loss", 1000)
+    train_and_evaluate(estimator, TrainSpec(input_fn, hooks=[hook]), EvalSpec(input_fn))
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,7 +57,17 @@ def make_early_stopping_hook(
     run_every_secs: float | None = 60,
     run_every_steps: int | None = None,
 ) -> Hook:
-    """Asks `should_stop_fn` at one of the two intervals, and stops when it says so."""
+    """Returns a training hook that stops when a function says so.
+
+    Args:
+        estimator: The estimator that will train with the hook.
+        should_stop_fn: Takes no arguments, and returns True to stop.
+        run_every_secs: The seconds between two checks.
+        run_every_steps: The steps between two checks. To use it, pass `run_every_secs=None`.
+
+    Raises:
+        UsageError: Unless exactly one of the two intervals is set.
+    """
     if not isinstance(estimator, Estimator) or not callable(should_stop_fn):
         raise TypeError(
             f"Expected an Estimator and a function; received {estimator!r} and {should_stop_fn!r}."
@@ -60,20 +81,50 @@ def make_early_stopping_hook(
 
 
 def read_eval_metrics(eval_dir: str) -> dict[int, dict[str, float]]:
+    """Returns the scalar metrics of past evaluations, as `{step: {name: value}}` in step order.
+
+    Args:
+        eval_dir: The folder of event files, such as `estimator.eval_dir()`.
+    """
     return read_scalars(f"{eval_dir}/events.out.tfevents.*")
 
 
 def stop_if_higher_hook(
-    estimator: Estimator, metric_name: str, threshold: float, *args: Any, **kwargs: Any
+    estimator: Estimator,
+    metric_name: str,
+    threshold: float,
+    *args: Any,
+    **kwargs: Any,
 ) -> Hook:
-    """Stops once the metric has been above `threshold`. Further arguments are `_watch`'s."""
-    return _watch(estimator, metric_name, +1, _has_beaten(threshold), *args, **kwargs)
+    """Returns a training hook that stops once a metric has been above a threshold.
+
+    Args:
+        estimator: The estimator that will train with the hook.
+        metric_name: A key of `evaluate`'s result, such as "accuracy".
+        threshold: The value to exceed.
+        *args, **kwargs: In order: `eval_dir`, where the evaluations' events are, by default
+            `estimator.eval_dir()`; `min_steps`, before which evaluations are ignored; and
+            `run_every_secs` and `run_every_steps`, as for `make_early_stopping_hook`.
+    """
+    rule = _has_beaten(threshold)
+    return _watch(estimator, metric_name, +1, rule, *args, **kwargs)
 
 
 def stop_if_lower_hook(
-    estimator: Estimator, metric_name: str, threshold: float, *args: Any, **kwargs: Any
+    estimator: Estimator,
+    metric_name: str,
+    threshold: float,
+    *args: Any,
+    **kwargs: Any,
 ) -> Hook:
-    return _watch(estimator, metric_name, -1, _has_beaten(-threshold), *args, **kwargs)
+    """Returns a training hook that stops once a metric has been below a threshold.
+
+    Args:
+        threshold: The value to fall below.
+        estimator, metric_name, *args, **kwargs: As for `stop_if_higher_hook`.
+    """
+    rule = _has_beaten(-threshold)
+    return _watch(estimator, metric_name, -1, rule, *args, **kwargs)
 
 
 def stop_if_no_increase_hook(
@@ -83,9 +134,15 @@ def stop_if_no_increase_hook(
     *args: Any,
     **kwargs: Any,
 ) -> Hook:
-    return _watch(
-        estimator, metric_name, +1, _has_stalled(max_steps_without_increase), *args, **kwargs
-    )
+    """Returns a training hook that stops once a metric has stopped rising.
+
+    Args:
+        max_steps_without_increase: It stops when an evaluation is at least this many steps after
+            the highest one before it, and is no higher.
+        estimator, metric_name, *args, **kwargs: As for `stop_if_higher_hook`.
+    """
+    rule = _has_stalled(max_steps_without_increase)
+    return _watch(estimator, metric_name, +1, rule, *args, **kwargs)
 
 
 def stop_if_no_decrease_hook(
@@ -95,9 +152,15 @@ def stop_if_no_decrease_hook(
     *args: Any,
     **kwargs: Any,
 ) -> Hook:
-    return _watch(
-        estimator, metric_name, -1, _has_stalled(max_steps_without_decrease), *args, **kwargs
-    )
+    """Returns a training hook that stops once a metric has stopped falling.
+
+    Args:
+        max_steps_without_decrease: It stops when an evaluation is at least this many steps after
+            the lowest one before it, and is no lower.
+        estimator, metric_name, *args, **kwargs: As for `stop_if_higher_hook`.
+    """
+    rule = _has_stalled(max_steps_without_decrease)
+    return _watch(estimator, metric_name, -1, rule, *args, **kwargs)
 
 
 def _has_beaten(score: float) -> Callable[[Curve], bool]:
@@ -122,6 +185,8 @@ def _watch(
     run_every_secs: float | None = 60,
     run_every_steps: int | None = None,
 ) -> Hook:
+    """A hook that reads the metric's history, and asks `rule` whether to stop."""
+
     def should_stop() -> bool:
         history = read_eval_metrics(eval_dir or estimator.eval_dir())
         counted = {step: metrics for step, metrics in history.items() if step >= min_steps}

@@ -8,19 +8,19 @@ from typing import Any
 from tpu_trainer.checkpoints import exports
 from tpu_trainer.common.errors import UsageError, check_positive_integer
 from tpu_trainer.estimator.estimator import Estimator
-from tpu_trainer.estimator.graph.calling import parameter_names
+from tpu_trainer.estimator.graph.model_fn import parameter_names
 from tpu_trainer.estimator.running.events import read_scalars
 
 Scores = Mapping[str, Any]
 
 
 class Exporter:
-    """Is offered each evaluation."""
+    """The base class of export policies. `train_and_evaluate` calls one after each evaluation."""
 
     @property
     @abc.abstractmethod
     def name(self) -> str:
-        """Of its folder in `model_dir/export`."""
+        """The name of its folder in `model_dir/export`."""
 
     @abc.abstractmethod
     def export(
@@ -31,11 +31,29 @@ class Exporter:
         eval_result: Scores,
         is_the_final_export: bool,
     ) -> Any:
-        """Returns the path of what it wrote in `export_path`, or None."""
+        """Exports the checkpoint that was just evaluated, or declines to.
+
+        Args:
+            estimator: The estimator to export from.
+            export_path: This exporter's folder.
+            checkpoint_path: The prefix of the checkpoint.
+            eval_result: What `evaluate` returned for it.
+            is_the_final_export: Whether training has reached the `TrainSpec`'s `max_steps`.
+
+        Returns:
+            The path of the export, or None.
+        """
 
 
 class LatestExporter(Exporter):
-    """Exports after every evaluation, and keeps the newest of its own exports."""
+    """Exports after every evaluation, and deletes its oldest exports.
+
+    Args:
+        name: The name of its folder in `model_dir/export`.
+        serving_input_receiver_fn, assets_extra, as_text: As for `Estimator.export_saved_model`.
+        exports_to_keep: How many to keep. None keeps all. Exports that it did not write are neither
+            counted nor deleted.
+    """
 
     def __init__(
         self,
@@ -48,7 +66,8 @@ class LatestExporter(Exporter):
         if exports_to_keep is not None:
             check_positive_integer("exports_to_keep", exports_to_keep)
         self._name = name
-        self._arguments = serving_input_receiver_fn, assets_extra, as_text
+        self._receiver_fn = serving_input_receiver_fn
+        self._options: dict[str, Any] = {"assets_extra": assets_extra, "as_text": as_text}
         self._exports_to_keep = exports_to_keep
 
     @property
@@ -65,8 +84,11 @@ class LatestExporter(Exporter):
     ) -> bytes | None:
         if not self._wants(estimator, export_path, eval_result, is_the_final_export):
             return None
-        path = estimator.export_saved_model(export_path, *self._arguments, checkpoint_path)
-        if self._exports_to_keep:
+        path = estimator.export_saved_model(
+            export_path, self._receiver_fn, **self._options, checkpoint_path=checkpoint_path
+        )
+        # A subclass of the estimator may export elsewhere, and return what it likes.
+        if self._exports_to_keep and exports.is_export(path):
             exports.rotate(os.fsdecode(path), self._exports_to_keep)
         return path
 
@@ -77,7 +99,12 @@ class LatestExporter(Exporter):
 
 
 class FinalExporter(LatestExporter):
-    """Exports once, when training has reached `max_steps`."""
+    """Exports once, when training has reached `max_steps`. An early stop exports nothing.
+
+    Args:
+        name: The name of its folder in `model_dir/export`.
+        serving_input_receiver_fn, assets_extra, as_text: As for `Estimator.export_saved_model`.
+    """
 
     def __init__(
         self,
@@ -99,9 +126,26 @@ def _has_lower_loss(best_eval_result: Scores, current_eval_result: Scores) -> bo
 
 
 class BestExporter(LatestExporter):
-    """Exports whenever `compare_fn` finds an evaluation better than all before it.
+    """Exports whenever an evaluation is better than all before it.
 
-    After a restart it learns of those from the files that `event_file_pattern` matches.
+    Args:
+        name: The name of its folder in `model_dir/export`.
+        serving_input_receiver_fn, assets_extra, as_text: As for `Estimator.export_saved_model`.
+        event_file_pattern: The event files, relative to `model_dir`, from which it reads earlier
+            scores after a restart. Change it if the `EvalSpec` has a `name`. None ignores earlier
+            scores.
+        compare_fn: Takes `best_eval_result` and `current_eval_result`, by those names, and returns
+            whether the current one is better. By default a lower loss is.
+        exports_to_keep: How many of its newest exports to keep. None keeps all.
+
+    Raises:
+        UsageError: If `compare_fn` has other arguments.
+
+    Example:
+        def is_more_accurate(best_eval_result, current_eval_result):
+            return current_eval_result["accuracy"] > best_eval_result["accuracy"]
+
+        exporter = BestExporter("best", receiver_fn, compare_fn=is_more_accurate)
     """
 
     def __init__(
@@ -126,6 +170,7 @@ class BestExporter(LatestExporter):
         self._event_file_pattern = event_file_pattern
         self._compare_fn = compare_fn
         self._best: dict[str, Scores] = {}  # By export path.
+        self._best_eval_result: Scores | None = None  # Subclasses read this and `_compare_fn`.
 
     def _wants(
         self, estimator: Estimator, export_path: str, scores: Scores, is_final: bool
@@ -148,5 +193,5 @@ class BestExporter(LatestExporter):
             best_eval_result=best, current_eval_result=scores
         )
         if is_better:
-            self._best[export_path] = scores
+            self._best[export_path] = self._best_eval_result = scores
         return bool(is_better)

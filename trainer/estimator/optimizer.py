@@ -1,4 +1,4 @@
-"""An optimizer that combines every replica's gradients before it applies them."""
+"""An optimizer wrapper that all-reduces the replicas' gradients before applying them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ GradientsAndVariables = list[tuple[Any, Any]]
 
 
 class _Undivided(v1.train.Optimizer):
-    """Takes gradients as a TF1 optimizer does, but does not divide them under a strategy."""
+    """Computes gradients as a TF1 optimizer does, without scaling the loss under a strategy."""
 
     @staticmethod
     def _scale_loss(loss_value: Any) -> Any:
@@ -24,14 +24,27 @@ class _Undivided(v1.train.Optimizer):
 
 
 class CrossShardOptimizer(v1.train.Optimizer):
-    """Wraps a `tf.compat.v1.train` optimizer or a Keras 3 one.
+    """Wraps an optimizer so that it all-reduces the replicas' gradients before applying them.
 
-    With `Reduction.MEAN`, `minimize` gives the same update on any number of replicas. Where the
-    division happens matters only to code that takes its own gradients:
+    It is a `tf.compat.v1.train.Optimizer`, so call `minimize(loss, global_step)`. With
+    `Reduction.MEAN`, and a loss that is a mean over the replica's batch, that gives the same update
+    on any number of replicas. Sparse gradients become dense.
 
-    - around a TF1 optimizer, `compute_gradients` divides and `apply_gradients` adds up, as they
-      always did;
-    - around a Keras optimizer, which computes no gradients, `apply_gradients` does both.
+    Where the division happens matters only if you compute gradients yourself. Around a TF1
+    optimizer, `compute_gradients` divides and `apply_gradients` sums. Around a Keras optimizer,
+    `apply_gradients` does both.
+
+    Args:
+        opt: A `tf.compat.v1.train` optimizer, or a Keras 3 one.
+        reduction: `tf.compat.v1.losses.Reduction.MEAN` or `SUM`.
+        name: The name of the ops that it creates.
+        group_assignment: Lists of replica numbers, all of one length. Gradients are then
+            all-reduced only within each list.
+
+    Raises:
+        TypeError: If `opt` is any other kind of optimizer.
+        UsageError: For any other `reduction`, or groups of different lengths.
+        UnsupportedError: For a `group_assignment` under `train_distribute`.
     """
 
     def __init__(
@@ -67,6 +80,16 @@ class CrossShardOptimizer(v1.train.Optimizer):
     def compute_gradients(
         self, loss: Any, var_list: Any = None, **kwargs: Any
     ) -> GradientsAndVariables:
+        """Computes this replica's gradients. It does not all-reduce them.
+
+        Args:
+            loss: This replica's loss, or a function that returns it.
+            var_list: TensorFlow or Keras variables. By default all the trainable ones.
+            **kwargs: Passed to `tf.compat.v1.train.Optimizer.compute_gradients`.
+
+        Returns:
+            `(gradient, variable)` pairs.
+        """
         if var_list is not None:
             var_list = [_tf_variable(variable) for variable in tf.nest.flatten(var_list)]
         if self._is_keras:
@@ -84,10 +107,20 @@ class CrossShardOptimizer(v1.train.Optimizer):
         global_step: tf.Variable | None = None,
         name: str | None = None,
     ) -> tf.Operation:
+        """All-reduces the gradients, and applies them with the wrapped optimizer.
+
+        Args:
+            grads_and_vars: `(gradient, variable)` pairs. A gradient of None is skipped.
+            global_step: If given, it is incremented.
+            name: The name of the returned op.
+
+        Returns:
+            The op to use as `train_op`.
+        """
         scale = self._scale() if self._is_keras else 1
         strategy = tf.distribute.get_strategy()
         if self._is_keras and self._reduction == Reduction.MEAN and tf.distribute.has_strategy():
-            scale /= strategy.num_replicas_in_sync  # There the wrapped optimizer sums.
+            scale /= strategy.num_replicas_in_sync  # Under a strategy, the wrapped optimizer sums.
             strategy.loss_is_a_sum = False
         summed = [
             (_sum_across_replicas(gradient, scale, self._group_assignment), variable)
@@ -103,12 +136,23 @@ class CrossShardOptimizer(v1.train.Optimizer):
         return tf.group([] if global_step is None else global_step.assign_add(1), name=name)
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns a slot variable of the wrapped TF1 optimizer, such as a momentum.
+
+        Args:
+            *args, **kwargs: The variable and the slot's name, passed to its `get_slot`.
+        """
         return self._opt.get_slot(*args, **kwargs)
 
     def get_slot_names(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the names of the wrapped TF1 optimizer's slots.
+
+        Args:
+            *args, **kwargs: Passed to its `get_slot_names`.
+        """
         return self._opt.get_slot_names(*args, **kwargs)
 
     def variables(self) -> Any:
+        """Returns the wrapped optimizer's own variables."""
         return self._opt.variables if self._is_keras else self._opt.variables()
 
     def _scale(self) -> float:
@@ -122,7 +166,7 @@ class CrossShardOptimizer(v1.train.Optimizer):
 def _sum_across_replicas(
     gradient: Any, scale: float, groups: Sequence[Sequence[int]] | None
 ) -> Any:
-    """Sums `gradient * scale`. Sparse gradients become dense, as they do on a TPU."""
+    """All-reduces `gradient * scale`. Sparse gradients become dense, as they do on a TPU."""
     if gradient is None:
         return None
     if scale != 1:

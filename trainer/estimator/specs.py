@@ -25,10 +25,28 @@ class EstimatorSpec(
         "training_hooks scaffold evaluation_hooks prediction_hooks",
     )
 ):
-    """A model for one mode.
+    """What a `model_fn` returns: the model's ops for one mode. It is a named tuple.
 
-    Training needs `loss` and `train_op`, evaluation `loss`, and prediction `predictions`.
-    Each of `eval_metric_ops` is a `(value, update_op)` pair or a Keras metric.
+    Args:
+        mode: The `mode` that `model_fn` was given.
+        predictions: A tensor, or a dictionary of tensors. Required for prediction.
+        loss: A scalar tensor. Required for training and evaluation.
+        train_op: The op that makes one training step and advances the global step. Required for
+            training.
+        eval_metric_ops: Metrics by name. Each is a `(value, update_op)` pair, as
+            `tf.compat.v1.metrics` return, or a Keras metric whose `update_state` has been called.
+        export_outputs: A SavedModel's signatures by name, each an `export.ExportOutput`. By default
+            `predictions` is the only one.
+        training_chief_hooks: `SessionRunHook`s for training, on the chief only.
+        training_hooks: `SessionRunHook`s for training, on every worker.
+        scaffold: A `tf.compat.v1.train.Scaffold`, to customise initialisation or saving.
+        evaluation_hooks: `SessionRunHook`s for evaluation.
+        prediction_hooks: `SessionRunHook`s for prediction.
+
+    Raises:
+        UsageError: If something that the mode requires is missing, `loss` is not a scalar, or a
+            tensor is of another graph.
+        TypeError: If an argument has the wrong type.
     """
 
     __slots__ = ()
@@ -57,11 +75,15 @@ class EstimatorSpec(
                 raise UsageError(f"Missing {name}: a spec for mode {mode!r} must have one.")
         if scaffold is not None and not isinstance(scaffold, v1.train.Scaffold):
             raise TypeError(f"scaffold must be a tf.train.Scaffold; received {scaffold!r}.")
-        if mode == ModeKeys.PREDICT:
-            _check_predictions(predictions)
-            export_outputs = tf_internals.export_utils.get_export_outputs(
-                export_outputs, predictions
+        if predictions is not None and not _are_dense(predictions):
+            raise TypeError(
+                f"predictions must be a dense tensor or a dictionary of them; received "
+                f"{predictions!r}."
             )
+        _check_graph(predictions=predictions, loss=loss, train_op=train_op)
+        if mode == ModeKeys.PREDICT:
+            tensors = _without_variables(predictions)
+            export_outputs = tf_internals.export_utils.get_export_outputs(export_outputs, tensors)
         return super().__new__(
             cls,
             mode,
@@ -77,6 +99,15 @@ class EstimatorSpec(
             checked_hooks(prediction_hooks),
         )
 
+    def _replace(self, **changes: Any) -> "EstimatorSpec":
+        """Checks the new fields, as the constructor does."""
+        if changes.get("mode", self.mode) != self.mode:
+            raise UsageError(
+                f"A spec's mode must stay {self.mode!r}; received {changes['mode']!r}. Make a new "
+                "EstimatorSpec."
+            )
+        return EstimatorSpec(*super()._replace(**changes))
+
 
 class TPUEstimatorSpec(
     collections.namedtuple(
@@ -85,12 +116,35 @@ class TPUEstimatorSpec(
         "training_hooks evaluation_hooks prediction_hooks",
     )
 ):
-    """A model for one mode, with the work that belongs on the host set apart.
+    """What a `TPUEstimator`'s `model_fn` returns, with the host's work set apart.
 
-    `eval_metrics` and `host_call` are each a function and the tensors to call it with. With
-    `use_tpu=True` the function runs on the host after every step, and each tensor arrives
-    concatenated across replicas along its first dimension. `eval_metrics` returns a dictionary
-    of metrics, and `host_call` the ops to run.
+    `eval_metrics` and `host_call` are each a pair: a function, and a list or dictionary of tensors
+    to call it with. With `use_tpu=True` the function runs on the host after every step. Each tensor
+    arrives concatenated across the replicas along its first dimension, so reshape a scalar to
+    `[1]`.
+
+    Args:
+        mode, predictions, loss, train_op, export_outputs: As for `EstimatorSpec`.
+        eval_metrics: `(metric_fn, tensors)`. The function returns what `EstimatorSpec` takes as
+            `eval_metric_ops`.
+        scaffold_fn: Takes no arguments, and returns a `tf.compat.v1.train.Scaffold`.
+        host_call: `(function, tensors)`. The function returns ops to run, usually summaries.
+        training_hooks, evaluation_hooks, prediction_hooks: As for `EstimatorSpec`. With
+            `use_tpu=True` they are called once per loop, not once per step.
+
+    Raises:
+        UsageError: If `eval_metrics` or `host_call` is not a pair, or its tensors do not match its
+            function's arguments.
+
+    Example:
+        def model_fn(features, labels, mode, params):  # For evaluation.
+            logits = keras.layers.Dense(10)(features)
+            loss = tf.compat.v1.losses.sparse_softmax_cross_entropy(labels, logits)
+
+            def metric_fn(labels, logits):
+                return {"accuracy": tf.compat.v1.metrics.accuracy(labels, tf.argmax(logits, 1))}
+
+            return TPUEstimatorSpec(mode, loss=loss, eval_metrics=(metric_fn, [labels, logits]))
     """
 
     __slots__ = ()
@@ -119,7 +173,7 @@ class TPUEstimatorSpec(
         )  # fmt: skip
 
     def as_estimator_spec(self) -> EstimatorSpec:
-        """The same model for a plain `Estimator`."""
+        """Returns an equivalent `EstimatorSpec`, in which `host_call` is run by a hook."""
         metrics = self.eval_metrics and call_on_host(self.eval_metrics)
         hooks = (_RunEveryStep(call_on_host(self.host_call)),) if self.host_call else ()
         return without_host_calls(self, metrics, hooks)
@@ -128,9 +182,11 @@ class TPUEstimatorSpec(
 def without_host_calls(
     spec: TPUEstimatorSpec, metrics: Mapping[str, Any] | None, hooks: tuple[Hook, ...] = ()
 ) -> EstimatorSpec:
+    # A TPU ignored the predictions of other modes, whatever they were.
+    has_predictions = spec.mode == ModeKeys.PREDICT or _are_dense(spec.predictions)
     return EstimatorSpec(
         mode=spec.mode,
-        predictions=spec.predictions,
+        predictions=spec.predictions if has_predictions else None,
         loss=spec.loss,
         train_op=spec.train_op,
         eval_metric_ops=metrics,
@@ -183,12 +239,31 @@ def _check_host_call(name: str, call: Any) -> None:
         ) from None
 
 
-def _check_predictions(predictions: Any) -> None:
-    for value in predictions.values() if isinstance(predictions, Mapping) else [predictions]:
-        if not tf.is_tensor(value):
-            raise TypeError(
-                f"predictions must be a tensor or a dictionary of them; received {value!r}."
-            )
+def _are_dense(predictions: Any) -> bool:
+    values = predictions.values() if isinstance(predictions, Mapping) else [predictions]
+    sparse = (tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
+    return all(tf.is_tensor(value) and not isinstance(value, sparse) for value in values)
+
+
+def _without_variables(predictions: Any) -> Any:
+    """For an export, which takes only tensors. In TF1 a reference variable's update was one."""
+    if isinstance(predictions, Mapping):
+        return {key: _without_variables(value) for key, value in predictions.items()}
+    is_variable = isinstance(predictions, tf.Variable)
+    return tf.convert_to_tensor(predictions) if is_variable else predictions
+
+
+def _check_graph(**arguments: Any) -> None:
+    if tf.executing_eagerly():
+        return
+    for name, given in arguments.items():
+        for each in tf.nest.flatten(list(given.values()) if isinstance(given, Mapping) else given):
+            is_symbolic = isinstance(each, tf.Operation) or tf.is_symbolic_tensor(each)
+            if is_symbolic and each.graph is not v1.get_default_graph():
+                raise UsageError(
+                    f"{name} must be made in this call of model_fn; {each.name} is of another "
+                    "graph. Keep no tensor from one call to the next."
+                )
 
 
 def _scalar_loss(loss: Any) -> tf.Tensor:
@@ -201,7 +276,7 @@ def _scalar_loss(loss: Any) -> tf.Tensor:
 
 
 def _runnable(train_op: Any) -> Any:
-    # A Keras optimizer returns its counter. Its writes are found apart from train_op.
+    # A Keras optimizer returns its step counter. Its writes are collected separately.
     if isinstance(train_op, keras.Variable):
         return tf.no_op()
     if not isinstance(train_op, tf.Operation) and not tf.is_tensor(train_op):
@@ -217,8 +292,9 @@ def _metric_pairs(metrics: Mapping[str, Any] | None) -> dict[str, tuple[Any, Any
         if isinstance(metric, keras.metrics.Metric):
             pairs[name] = metric.result(), tf.no_op()
         elif hasattr(metric, "result") and hasattr(metric, "updates"):  # tf-keras's.
-            for variable in metric.variables:
-                v1.add_to_collection(v1.GraphKeys.LOCAL_VARIABLES, variable)
+            for key in (v1.GraphKeys.LOCAL_VARIABLES, v1.GraphKeys.METRIC_VARIABLES):
+                listed = v1.get_collection_ref(key)
+                listed += [new for new in metric.variables if all(new is not v for v in listed)]
             if not metric.updates:
                 raise UsageError(f"Metric {name!r} has no data. Call its update_state first.")
             pairs[name] = metric.result(), tf.group(metric.updates)
@@ -229,4 +305,5 @@ def _metric_pairs(metrics: Mapping[str, Any] | None) -> dict[str, tuple[Any, Any
                 f"Metric {name!r} must be a (value, update_op) pair or a Keras metric; "
                 f"received {metric!r}."
             )
+    _check_graph(eval_metric_ops=list(pairs.values()))
     return pairs

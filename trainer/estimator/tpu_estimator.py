@@ -7,16 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tpu_trainer import devices
+from tpu_trainer.bootstrap import options
 from tpu_trainer.common import storage
 from tpu_trainer.common.errors import UnsupportedError, UsageError, check_positive_integer
 from tpu_trainer.common.log import logger
-from tpu_trainer.devices.workers import ALONE
-from tpu_trainer.estimator import rehearsal
+from tpu_trainer.devices import ALONE
+from tpu_trainer.estimator import assumed_replicas, dry_run
 from tpu_trainer.estimator.estimator import Estimator, InputFn, Path
-from tpu_trainer.estimator.graph.calling import parameter_names
-from tpu_trainer.estimator.graph.layout import Feeding, Layout
+from tpu_trainer.estimator.graph.model_fn import parameter_names
+from tpu_trainer.estimator.graph.replication import InputMode, Replication
 from tpu_trainer.estimator.modes import ModeKeys
-from tpu_trainer.estimator.run_config import RunConfig
+from tpu_trainer.estimator.run_config import RunConfig, tpu_address
 from tpu_trainer.estimator.tpu_config import InputPipelineConfig, LoopLength, TPUConfig
 
 _RESERVED_PARAMS = ("batch_size", "context")
@@ -28,20 +29,53 @@ _BATCH_ARGUMENTS = {
 
 
 class TPUEstimator(Estimator):
-    """An `Estimator` whose `model_fn` describes one replica of many.
+    """An `Estimator` that runs `model_fn` on several replicas, and splits the batch among them.
 
-    Batch sizes are global. `model_fn` and `input_fn` each find their share in
-    `params["batch_size"]`, and `model_fn` returns a `TPUEstimatorSpec`.
+    `model_fn` describes one replica, wraps its optimizer in `CrossShardOptimizer`, and returns a
+    `TPUEstimatorSpec`. Batch sizes here are global. `model_fn` and `input_fn` must take `params`,
+    and each finds its own batch size in `params["batch_size"]`. With `use_tpu=True`,
+    `params["context"]` has `num_replicas`, `num_hosts`, `device_assignment` and, in `input_fn`,
+    `current_host`.
+
+    The methods are those of `Estimator`.
 
     Args:
-        config: A `RunConfig`.
-        use_tpu: Whether to run under the TPU's rules: on the config's TPU, else the local TPU,
-            else all GPUs, else the CPU. False means one replica, with the whole batch.
-        batch_axis: The axis along which each input is split; 0 by default.
-        eval_on_tpu: False evaluates and predicts on one replica.
+        model_fn, model_dir, warm_start_from: As for `Estimator`.
+        config: A `RunConfig`. Required.
+        params: As for `Estimator`. It may not have the keys `batch_size` or `context`.
+        use_tpu: True runs under a TPU's rules, such as static shapes: on the config's TPU, else the
+            local TPU, else all GPUs, else the CPU. False runs one replica, with the whole batch.
+        train_batch_size: The global batch size for `train`. With `use_tpu=True` it must be set, and
+            divisible by the number of replicas.
+        eval_batch_size: The same, for `evaluate`.
+        predict_batch_size: The same, for `predict`. A short last batch is padded for you.
+        batch_axis: The axis along which to split each input: a pair for features and labels, or one
+            for each tensor. By default 0.
+        eval_on_tpu: False evaluates and predicts on one replica, as with `use_tpu=False`.
         export_to_tpu: Has no effect. An export holds one graph, for CPUs and GPUs.
+        export_to_cpu: Must be True.
+        embedding_config_spec: Must be None. TPU embeddings are not supported.
+        export_saved_model_api_version: Has no effect.
 
-    The other arguments are `Estimator`'s. TPU embeddings are refused.
+    Raises:
+        UsageError: If `config` is not a `RunConfig`, `model_fn` does not take `params`, or `params`
+            has a reserved key.
+        UnsupportedError: For `embedding_config_spec`, or `export_to_cpu=False`.
+
+    Example:
+        def input_fn(params):
+            x = np.random.rand(256, 4).astype("float32")
+            rows = tf.data.Dataset.from_tensor_slices((x, x.sum(1, keepdims=True)))
+            return rows.repeat().batch(params["batch_size"], drop_remainder=True)
+
+        def model_fn(features, labels, mode, params):
+            loss = tf.reduce_mean(tf.square(keras.layers.Dense(1)(features) - labels))
+            optimizer = CrossShardOptimizer(keras.optimizers.SGD(0.1))
+            train_op = optimizer.minimize(loss, tf.compat.v1.train.get_global_step())
+            return TPUEstimatorSpec(mode, loss=loss, train_op=train_op)
+
+        config = RunConfig(TPUConfig(iterations_per_loop=100), model_dir="runs/replicated")
+        TPUEstimator(model_fn, config=config, train_batch_size=64).train(input_fn, max_steps=500)
     """
 
     def __init__(
@@ -101,17 +135,20 @@ class TPUEstimator(Estimator):
         vars(other).update(_may_use_local_tpu=False, lease=self.lease)
         return other
 
-    def _layout(self, mode: str, input_fn: InputFn) -> Layout:
+    def _replication(self, mode: str, input_fn: InputFn) -> Replication:
         _require_params("input_fn", input_fn)
-        size = self._batch_sizes[mode]
         if self._use_tpu and (self._eval_on_tpu or mode == ModeKeys.TRAIN):
             size = self._required_batch_size(mode)
-            return self._tpu_layout(self._tpu_placement(mode), mode, size)
-        layout = super()._layout(mode, input_fn)
+            return self._tpu_replication(self._tpu_placement(mode), mode, size)
+        return self._plain_replication(mode, input_fn)
+
+    def _plain_replication(self, mode: str, input_fn: InputFn) -> Replication:
+        """As with `use_tpu=False`."""
+        size, replication = self._batch_sizes[mode], super()._replication(mode, input_fn)
         batch = {} if size is None else {"batch_size": size}
         return dataclasses.replace(
-            layout,
-            global_batch_size=size and size * layout.replicas,
+            replication,
+            global_batch_size=size and size * replication.replicas,
             input_params=batch,
             model_params={**batch, "use_tpu": False},
         )
@@ -119,16 +156,17 @@ class TPUEstimator(Estimator):
     def _export_params(self) -> dict[str, Any]:
         return {"use_tpu": False}
 
-    def _rehearse(self, mode: str, input_fn: InputFn) -> None:
-        diverted = rehearsal.current()
+    def _dry_run(self, mode: str, input_fn: InputFn) -> None:
+        diverted = options.current().dry_run
         if diverted and self._use_tpu:
             _require_params("input_fn", input_fn)
-            shards = self._tpu_run_config.tpu_config.num_shards
-            placement = devices.with_shards(diverted.placement(), shards)
-            layout_at = functools.partial(self._tpu_layout, placement, mode)
+            config = self._tpu_run_config.tpu_config
+            imagined = diverted.placement(config.num_cores_per_replica or 1)
+            placement = devices.with_shards(imagined, config.num_shards)
+            replication_at = functools.partial(self._tpu_replication, placement, mode)
             size = self._required_batch_size(mode)
-            diverted.examine(rehearsal.Call(mode, self._model, input_fn, size, layout_at))
-        super()._rehearse(mode, input_fn)
+            diverted.examine(dry_run.Call(mode, self._model, input_fn, size, replication_at))
+        super()._dry_run(mode, input_fn)
 
     def _required_batch_size(self, mode: str) -> int:
         size = self._batch_sizes[mode]
@@ -140,17 +178,22 @@ class TPUEstimator(Estimator):
 
     def _tpu_placement(self, mode: str) -> devices.Placement:
         config = self._tpu_run_config
-        address = config.evaluation_master if mode == ModeKeys.EVAL else config.master
+        address = tpu_address(config, is_evaluation=mode == ModeKeys.EVAL)
         if self._workers.count > 1:
             return self._on_workers(config.cluster or address, mode)
         find = functools.partial(
             _find_devices,
             config.cluster or address,
-            config.tpu_config.num_shards,
+            self._place,
+            config.tpu_config.num_cores_per_replica or 1,
             self._may_use_local_tpu,
             self._model_dir,
         )
         return self._placement(f"tpu {address}", find)
+
+    def _place(self, find: Callable[[int | None], devices.Placement]) -> devices.Placement:
+        config = self._tpu_run_config.tpu_config
+        return assumed_replicas.place(find, config, self._params, self._batch_sizes.values())
 
     def _on_workers(self, named_tpu: Any, mode: str) -> devices.Placement:
         """Workers train together. Each evaluates and predicts with its own replicas."""
@@ -160,65 +203,83 @@ class TPUEstimator(Estimator):
                 "name no TPU."
             )
 
-        def find() -> devices.Placement:
-            placement = devices.on_workers(
-                self._workers, self._tpu_run_config.tpu_config.num_shards
-            )
+        config = self._tpu_run_config.tpu_config
+
+        def find(workers: devices.Workers, shards: int | None) -> devices.Placement:
+            cores = config.num_cores_per_replica or 1
+            return dataclasses.replace(devices.on_workers(workers, shards), cores_per_replica=cores)
+
+        def find_together() -> devices.Placement:
+            placement = self._place(functools.partial(find, self._workers))
             logger.info("Running %s.", placement.describe())
             return placement
 
-        together = self._placement("workers", find)
-        return together if mode == ModeKeys.TRAIN else dataclasses.replace(together, workers=ALONE)
+        together = self._placement("workers", find_together)
+        if mode == ModeKeys.TRAIN:
+            return together
+        # These are the marks of a model that is split over its replicas, and needs them all.
+        if config.num_cores_per_replica or _feeding(config, mode) is InputMode.BROADCAST:
+            return self._placement("one worker", lambda: find(ALONE, together.replicas))
+        return dataclasses.replace(together, workers=ALONE)
 
-    def _tpu_layout(self, placement: devices.Placement, mode: str, size: int) -> Layout:
+    def _tpu_replication(self, placement: devices.Placement, mode: str, size: int) -> Replication:
         config, argument = self._tpu_run_config, _BATCH_ARGUMENTS[mode]
-        replicas, feeding = placement.replicas, _feeding(config.tpu_config, mode)
-        if size % replicas and feeding is not Feeding.BROADCAST:
+        replicas, input_mode = placement.replicas, _feeding(config.tpu_config, mode)
+        if size % replicas and input_mode is not InputMode.BROADCAST:
             raise UsageError(
                 f"{argument} must be divisible by the {replicas} replicas; received {size}. "
                 f"Use {size + -size % replicas}, or change num_shards."
             )
-        share = size // replicas
+        shard = size // replicas
         # One host reads for evaluation and prediction, so that each example counts once, in order.
-        is_spread = mode == ModeKeys.TRAIN and feeding is not Feeding.BROADCAST
+        is_spread = mode == ModeKeys.TRAIN and input_mode is not InputMode.BROADCAST
         hosts = len(placement.hosts) if is_spread else 1
         readers = placement.workers if is_spread else ALONE
-        return Layout(
+        return Replication(
             placement,
-            feeding,
+            input_mode,
             loop_length=LoopLength.parse(config.tpu_config.iterations_per_loop),
             global_batch_size=size,
             input_params={
                 "batch_size": size // hosts // readers.count
-                if feeding in (Feeding.SPLIT, Feeding.BROADCAST)
-                else share
+                if input_mode in (InputMode.SPLIT, InputMode.BROADCAST)
+                else shard
             },
             model_params={
-                "batch_size": size if feeding is Feeding.BROADCAST else share,
+                "batch_size": size if input_mode is InputMode.BROADCAST else shard,
                 "use_tpu": True,
             },
             batch_axis=self._batch_axis,
+            partition_dims=config.tpu_config.input_partition_dims,
             host_call_every_n_steps=config.tpu_config.experimental_host_call_every_n_steps,
             input_hosts=hosts,
             readers=readers,
         )
 
 
-def _feeding(config: TPUConfig, mode: str) -> Feeding:
+def _feeding(config: TPUConfig, mode: str) -> InputMode:
     kind, training = config.per_host_input_for_training, mode == ModeKeys.TRAIN
     if not training and config.eval_training_input_configuration == InputPipelineConfig.SLICED:
-        return Feeding.SPLIT
+        return InputMode.SPLIT
     if kind == InputPipelineConfig.PER_SHARD_V1 and training:
-        return Feeding.OWN_INPUT
+        return InputMode.OWN_INPUT
     if kind == InputPipelineConfig.PER_HOST_V2:
-        return Feeding.IN_TURN
-    return Feeding.BROADCAST if kind == InputPipelineConfig.BROADCAST else Feeding.SPLIT
+        return InputMode.IN_TURN
+    return InputMode.BROADCAST if kind == InputPipelineConfig.BROADCAST else InputMode.SPLIT
 
 
 def _find_devices(
-    named_tpu: Any, num_shards: int | None, may_use_local_tpu: bool, model_dir: str
+    named_tpu: Any,
+    place: Callable[..., devices.Placement],
+    cores_per_replica: int,
+    may_use_local_tpu: bool,
+    model_dir: str,
 ) -> devices.Placement:
-    placement = devices.tpu_or_fallback(named_tpu, num_shards, may_use_local_tpu)
+    placement = place(
+        lambda shards: devices.tpu_or_fallback(
+            named_tpu, shards, may_use_local_tpu, cores_per_replica
+        )
+    )
     if placement.is_tpu or not may_use_local_tpu:
         logger.info("Running %s.", placement.describe())
     else:

@@ -7,7 +7,23 @@ import tensorflow as tf
 
 
 class WarmStartSettings(NamedTuple):
-    """The arguments of `tf.compat.v1.train.warm_start`. Unused once there is a checkpoint."""
+    """Which variables to initialise from another checkpoint. Pass it as `warm_start_from`.
+
+    It is used only while `model_dir` has no checkpoint of its own.
+
+    Args:
+        ckpt_to_initialize_from: A checkpoint's prefix, or a folder whose latest checkpoint is used.
+        vars_to_warm_start: A regular expression, matched at the start of trainable variables'
+            names. Or a list of such expressions, which also matches other variables, or a list of
+            variables. None means only those in `var_name_to_vocab_info`.
+        var_name_to_vocab_info: A `tf.compat.v1.train.VocabInfo` for each variable whose vocabulary
+            has changed, by name.
+        var_name_to_prev_var_name: The name in the checkpoint, for each variable that has been
+            renamed.
+
+    Example:
+        settings = WarmStartSettings("runs/pretrained", vars_to_warm_start="encoder/.*")
+    """
 
     ckpt_to_initialize_from: str
     vars_to_warm_start: Any = ".*"

@@ -3,6 +3,6 @@
 `names/` says what each old name now means, and `contrib/` holds what nothing else provides.
 """
 
-from tpu_trainer.legacy.installing import install
+from tpu_trainer.legacy.installer import install
 
 __all__ = ["install"]

@@ -11,19 +11,18 @@ import inspect
 import os
 import pathlib
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tpu_trainer.legacy import scanning
-from tpu_trainer.legacy.scanning import Scan, Use
+from tpu_trainer.legacy import scanner
+from tpu_trainer.legacy.installed import is_installed
+from tpu_trainer.legacy.scanner import Scan, Use
 
 # Kept up for TensorFlow 2, and too large to read on every start.
 _LIBRARY_PREFIXES = ("tensorflow", "tensorboard", "keras", "tf_keras", "tf_slim", "tpu_trainer")
 _MOST_FILES_READ = 300
 _ONLY_IN_TF1 = ("contrib", "estimator.inputs", "estimator.tpu")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Dialects:
@@ -44,7 +43,7 @@ class Dialects:
             return self._forced
         if self._main_file is None:
             return _evidence(_scan_command_line())
-        imported = (_evidence_in(path) for path in _files_imported_by(self._main_file))
+        imported = (_evidence_in(path) for path in files_imported_by(self._main_file))
         return _evidence_in(self._main_file) or (1 if 1 in imported else None)
 
     def of_module(self, module_globals: Mapping[str, Any]) -> int:
@@ -62,7 +61,7 @@ class Dialects:
     def _decide(self, name: str, path: str | None) -> int:
         if name == "__main__" or path is None:
             return self.program if name == "__main__" else 2
-        if not _is_installed(path) and not _is_library(name):
+        if not is_installed(path) and not _is_library(name):
             if self._known is None and self._main_file and _evidence_in(path) == 1:
                 self._known = 1  # The program loads its modules by name, where we could not see.
             return self.of_file(path)
@@ -79,11 +78,6 @@ def _is_library(name: str) -> bool:
     return root in (*_LIBRARY_PREFIXES, "tensorflow_datasets", "tensorflow_hub")
 
 
-def _is_installed(path: str) -> bool:
-    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-    return in_packages or path.startswith((_STANDARD_LIBRARY, "<"))
-
-
 @functools.cache
 def _package_dialect(folders: tuple[str, ...]) -> int:
     files = [path for folder in folders for path in pathlib.Path(folder).rglob("*.py")]
@@ -94,9 +88,9 @@ def _package_dialect(folders: tuple[str, ...]) -> int:
 
 
 @functools.cache
-def _scan(path: str) -> Scan:
+def scan_of(path: str) -> Scan:
     with contextlib.suppress(SyntaxError, OSError):
-        return scanning.scan_file(path)
+        return scanner.scan_file(path)
     return Scan()
 
 
@@ -104,15 +98,15 @@ def _scan_command_line() -> Scan:
     """The program of `python -c`."""
     if sys.argv[:1] != ["-c"]:
         return Scan()
-    return scanning.scan_source(sys.orig_argv[-len(sys.argv)])
+    return scanner.scan_source(sys.orig_argv[-len(sys.argv)])
 
 
-def _files_imported_by(main_file: str) -> set[str]:
+def files_imported_by(main_file: str) -> set[str]:
     """The program's own files, as far as import statements lead."""
     found, pending = {main_file}, [main_file]
     while pending and len(found) < _MOST_FILES_READ:
         importer = pending.pop()
-        for name in _scan(importer).other_imports:
+        for name in scan_of(importer).other_imports:
             new = set(_files_of(name, importer)) - found
             found |= new
             pending += new
@@ -129,7 +123,7 @@ def _files_of(name: str, importer: str) -> Iterator[str]:
             spec = importlib.machinery.PathFinder.find_spec(part, folders)
         except (KeyError, ImportError):
             return
-        if spec is None or (spec.origin and _is_installed(spec.origin)):
+        if spec is None or (spec.origin and is_installed(spec.origin)):
             return
         if spec.origin and spec.origin.endswith(".py"):
             yield spec.origin
@@ -138,11 +132,13 @@ def _files_of(name: str, importer: str) -> Iterator[str]:
 
 @functools.cache
 def _evidence_in(path: str) -> int | None:
-    return _evidence(_scan(path))
+    return _evidence(scan_of(path))
 
 
 def _evidence(scan: Scan) -> int | None:
     """The one version whose API the code needs, if there is one."""
+    if scan.declared_version:
+        return scan.declared_version
     needed = {_version_needed(use) for use in scan.uses if not use.is_guarded}
     if 2 in needed and 1 not in needed:
         return 2

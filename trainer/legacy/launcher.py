@@ -7,14 +7,20 @@ import sys
 from collections.abc import Callable, Sequence
 
 from tpu_trainer.common.errors import UsageError
-from tpu_trainer.legacy.installing import install_for
+from tpu_trainer.legacy import magics, notebook, vintage
+from tpu_trainer.legacy.installer import install_for
 
 
-def prepare(program: Sequence[str], tensorflow: int | None) -> Callable[[], object]:
-    """`program` is what would follow `python`. Returns the function that runs it."""
+def prepare(
+    program: Sequence[str], tensorflow: int | None, keras: int | None = None
+) -> Callable[[], object]:
+    """`program` is what would follow `python`. Returns the function that runs it.
+
+    `tensorflow` and `keras` are the major versions that it is for, if they are known.
+    """
     if program[0] == "-m":
         _take_pythons_place(os.getcwd(), ["-m", *program[2:]])
-        install_for(_file_of(program[1]), tensorflow)
+        _install(_file_of(program[1]), tensorflow, keras)
         return lambda: runpy.run_module(program[1], run_name="__main__", alter_sys=True)
     path = program[0]
     if not os.path.exists(path):
@@ -24,8 +30,14 @@ def prepare(program: Sequence[str], tensorflow: int | None) -> Callable[[], obje
     if not os.path.isfile(main_file):
         raise UsageError(f"A folder must have a __main__.py to be run; {path!r} has none.")
     _take_pythons_place(os.path.dirname(os.path.realpath(main_file)), list(program))
-    install_for(main_file, tensorflow)
+    _install(main_file, tensorflow, keras)
     return lambda: _run_as_main(os.path.abspath(main_file))
+
+
+def _install(main_file: str | None, tensorflow: int | None, keras: int | None) -> None:
+    if keras is None and tensorflow != 1 and main_file and vintage.means_keras_3(main_file):
+        keras = 3
+    install_for(main_file, tensorflow, uses_tf_keras=keras != 3)
 
 
 def _take_pythons_place(first_on_path: str, argv: list[str]) -> None:
@@ -40,7 +52,11 @@ def _run_as_main(path: str) -> None:
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     module = sys.modules["__main__"] = type(sys)("__main__")
     module.__file__, module.__loader__ = path, loader
-    exec(loader.source_to_code(loader.get_data(path), path), vars(module))
+    if notebook.is_notebook(path):
+        module.__loader__ = None
+        exec(magics.compile_notebook(path, vars(module)), vars(module))
+    else:
+        exec(loader.source_to_code(loader.get_data(path), path), vars(module))
 
 
 def _file_of(name: str) -> str | None:

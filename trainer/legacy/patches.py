@@ -4,26 +4,25 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tpu_trainer.common import tf_internals
-from tpu_trainer.devices import cloud
-from tpu_trainer.estimator import rehearsal
-from tpu_trainer.legacy import tf1
+from tpu_trainer.common import log, tf_internals
+from tpu_trainer.legacy import tf1, unnamed_tpu
+from tpu_trainer.legacy.installed import is_installed
 from tpu_trainer.legacy.modules import MissingName
-from tpu_trainer.machine import runtime
-
-_Resolver = tf.distribute.cluster_resolver.TPUClusterResolver
 
 
 def patch_tensorflow(is_tf1: Callable[[Mapping[str, Any]], bool]) -> None:
-    tf_internals.use_tf_keras()
+    tf.get_logger()  # Makes the handler that the next line mends.
+    log.print_lines_once()
     tf_internals.restore_private_names()
     _add_estimator_and_contrib()
-    _allow_unnamed_tpus()
+    unnamed_tpu.allow()
+    _let_int64_lists_take_booleans()
     _mend_app_run()
     tf1.give_dimensions_to(is_tf1)
 
@@ -33,18 +32,20 @@ def _add_estimator_and_contrib() -> None:
     spec = importlib.util.find_spec("tensorflow.contrib")
     assert spec is not None
     contrib = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    estimator = importlib.import_module("tensorflow.estimator")
+    v1, v2 = map(
+        importlib.import_module, ("tensorflow.compat.v1.estimator", "tensorflow.estimator")
+    )
     # TensorFlow loads each of these packages more than once, under different names.
     for name, module in list(sys.modules.items()):
         if name.startswith("tensorflow.") and name.endswith(("compat.v1", "compat.v2")):
-            module.estimator = estimator  # type: ignore[attr-defined]
-    tf.compat.v1.estimator = tf.compat.v2.estimator = estimator
+            module.estimator = v1 if name.endswith("v1") else v2  # type: ignore[attr-defined]
+    tf.compat.v1.estimator, tf.compat.v2.estimator = v1, v2
     tf.compat.v1.contrib = contrib
 
     def missing(name: str) -> Any:
         # Libraries look for `contrib` to learn whether they are running on TensorFlow 1.
-        caller = sys._getframe(1).f_globals  # noqa: SLF001
-        if name == "contrib" and "-packages" not in caller.get("__file__", ""):
+        caller = sys._getframe(1).f_globals.get("__file__")  # noqa: SLF001
+        if name == "contrib" and not (caller and is_installed(caller)):
             return contrib
         if not name.startswith("_") and hasattr(tf.compat.v1, name):
             raise MissingName(
@@ -56,41 +57,24 @@ def _add_estimator_and_contrib() -> None:
     tf.__getattr__ = missing
 
 
-class _NoTpu(_Resolver):  # type: ignore[misc, valid-type]
-    """What a resolver becomes when nothing names a TPU, or in a preflight. It is false."""
+def _let_int64_lists_take_booleans() -> None:
+    """Protocol buffers have stopped taking a boolean for an integer."""
+    initialize = tf.train.Int64List.__init__
 
-    task_type, task_id, tpu_hardware_feature = "worker", 0, None
+    def initialize_with_integers(self: Any, **fields: Any) -> None:
+        if isinstance(fields.get("value"), Iterator):  # It may have to be read twice.
+            fields["value"] = list(fields["value"])
+        try:
+            initialize(self, **fields)
+        except TypeError:
+            if not isinstance(values := fields.get("value"), Iterable):
+                raise
+            self.Clear()
+            initialize(
+                self, value=[int(v) if isinstance(v, bool | np.bool_) else v for v in values]
+            )
 
-    def __bool__(self) -> bool:
-        return False
-
-    def master(self, *_: Any, **__: Any) -> str:
-        return ""
-
-    def cluster_spec(self) -> tf.train.ClusterSpec:
-        return tf.train.ClusterSpec({})
-
-    def get_job_name(self) -> None:
-        return None
-
-    def num_accelerators(self, *_: Any, **__: Any) -> dict[str, int]:
-        return {"TPU": len(tf.config.list_physical_devices("TPU"))}
-
-
-def _allow_unnamed_tpus() -> None:
-    initialize = _Resolver.__init__
-
-    @functools.wraps(initialize)
-    def initialize_if_named(self: Any, tpu: Any = None, *args: Any, **kwargs: Any) -> None:
-        name = tpu[0] if isinstance(tpu, list | tuple) and len(tpu) == 1 else tpu
-        # "" is how programs say "no TPU", whatever machine they are on.
-        name = runtime.tpu_in_environment() if name is None else name
-        if name and not rehearsal.current():
-            cloud.locate(name, lambda: initialize(self, name, *args, **kwargs))
-        else:
-            self.__class__, self.unresolved_name = _NoTpu, name
-
-    _Resolver.__init__ = initialize_if_named
+    tf.train.Int64List.__init__ = initialize_with_integers
 
 
 def _mend_app_run() -> None:

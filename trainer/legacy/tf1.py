@@ -9,11 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_trainer.legacy import typos
 from tpu_trainer.legacy.modules import LegacyModule, MissingName
 from tpu_trainer.legacy.names.table import Namespace
 
 VERSION = "1.15.5"
-_SHARED_PACKAGES = ("compat", "contrib", "core", "estimator", "python", "tools")
+_SHARED_PACKAGES = ("compat", "contrib", "core", "python", "tools")
 
 
 class _TensorFlow1(types.ModuleType):
@@ -27,10 +28,13 @@ class _TensorFlow1(types.ModuleType):
             return importlib.import_module(f"tensorflow.{name}")
         if hasattr(tf.compat.v1, name):
             return getattr(tf.compat.v1, name)
-        raise MissingName(
-            f"tf.{name} is not in TensorFlow 1, for which this module seems to be written. Use "
-            f"tf.compat.v2.{name} if that exists, or `tpu-trainer run --tensorflow=2`."
-        )
+        if hasattr(tf.compat.v2, name):
+            raise MissingName(
+                f"tf.{name} is not in TensorFlow 1, for which this module seems to be written. "
+                f"Use tf.compat.v2.{name}, or `tpu-trainer run --tensorflow=2`."
+            )
+        typo = typos.explain(f"tf.{name}", dir(self))
+        raise MissingName(typo or f"Neither TensorFlow 1 nor 2 has tf.{name}.")
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(tf.compat.v1), "contrib"})
@@ -45,7 +49,7 @@ tensorflow_1.version.VERSION = VERSION
 def import_as_tf1(
     name: str, fromlist: Sequence[str] | None, real_import: Callable[..., types.ModuleType]
 ) -> types.ModuleType:
-    """Stands in for `__import__`, for a `name` that is `tensorflow` or within it."""
+    """Replaces `__import__` for `tensorflow` and its submodules, in a TF1 module."""
     _, *path = name.split(".")
     if path and path[0] in _SHARED_PACKAGES:
         module = real_import(name, fromlist=fromlist)

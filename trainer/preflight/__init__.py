@@ -1,1 +1,1 @@
-"""Compiles a step for a TPU that is not there. See docs/preflight.md."""
+"""Compiles a step for a TPU without needing one. See docs/preflight.md."""

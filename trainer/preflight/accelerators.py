@@ -1,4 +1,4 @@
-"""The TPUs that can be named, with the figures that Google publishes for their chips."""
+"""The TPU types that can be named, with Google's published figures for their chips."""
 
 import dataclasses
 import math
@@ -13,9 +13,9 @@ class Chip:
     memory_gib: int
     teraflops: int  # In bfloat16.
     gigabytes_per_sec: int
-    counted: int  # What a chip adds to the number in a name: v3-8 is 4 chips, and v5e-8 is 8.
+    counted: int  # How much one chip counts in a name: v3-8 is 4 chips, and v5e-8 is 8.
     devices: int  # As TensorFlow sees them. The two cores of a v4 or v5p act as one.
-    slices: str  # The shapes in which they are sold.
+    slices: str  # The topologies in which they are offered.
 
 
 _PLANES = "1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16"
@@ -33,7 +33,7 @@ _CHIPS_PER_POD_HOST = 4
 
 @dataclasses.dataclass(frozen=True)
 class Accelerator:
-    """Its memory and its peaks are those of one core: what one replica has."""
+    """A TPU slice, such as v5e-8. Memory and peak figures are per core, which is per replica."""
 
     name: str
     chip: Chip
@@ -70,7 +70,7 @@ class Accelerator:
         return self.chip.memory_gib * 2**30 // self.chip.devices
 
     def least_step_secs(self, flops: float, bytes_moved: float) -> float:
-        """A step can beat neither the peak rate of arithmetic nor that of memory."""
+        """A roofline bound on the step time, from peak FLOP/s and memory bandwidth."""
         chip = self.chip
         secs = max(flops / (chip.teraflops * 1e12), bytes_moved / (chip.gigabytes_per_sec * 1e9))
         return secs * chip.devices

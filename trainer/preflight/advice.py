@@ -1,12 +1,12 @@
-"""What would make a step faster or safer on a TPU, in plain words."""
+"""Advice on what would make a step faster or safer on a TPU."""
 
 from collections.abc import Iterator
 
 import tensorflow as tf
 
 from tpu_trainer.common import storage
-from tpu_trainer.engine import is_a_sum, needed_ops
-from tpu_trainer.estimator.graph.building import ModelGraph
+from tpu_trainer.engine import is_collective, needed_ops
+from tpu_trainer.estimator.graph.model_graph import ModelGraph
 from tpu_trainer.estimator.modes import ModeKeys
 
 TILE_ROWS = 8  # A TPU stores arrays in tiles of 8 by 128, and pads them to fill those.
@@ -14,15 +14,17 @@ _HEAVY = ("MatMul", "BatchMatMul", "Conv2D", "Conv3D", "DepthwiseConv2d", "Einsu
 
 
 def advise(graph: ModelGraph) -> Iterator[str]:
-    layout, step, config = graph.layout, graph.step, graph.model.config
-    share = layout.model_params["batch_size"]
-    if padding := -share % TILE_ROWS:
-        better = (layout.global_batch_size or share) // share * (share + padding)
+    replication, step, config = graph.replication, graph.step, graph.model.config
+    per_core = replication.model_params["batch_size"]
+    if padding := -per_core % TILE_ROWS:
+        padded = per_core + padding
+        better = (replication.global_batch_size or per_core) // per_core * padded
         yield (
-            f"A core's batch of {share} is padded to at least {share + padding}, so "
-            f"{padding / (share + padding):.0%} of that work is wasted. A global batch of {better} "
+            f"A core's batch of {per_core} is padded to at least {padded}, so "
+            f"{padding / padded:.0%} of that work is wasted. A global batch of {better} "
             "would cost about the same."
         )
+
     ops = needed_ops([*step.replica_ops, *(tensor for _, tensor in step.host_inputs)])
     heavy = {op.outputs[0].dtype for op in ops if op.type.startswith(_HEAVY)}
     if tf.float32 in heavy and tf.bfloat16 not in heavy:
@@ -31,14 +33,14 @@ def advise(graph: ModelGraph) -> Iterator[str]:
             "--precision=bfloat16 for a recipe, else Keras's mixed_bfloat16 or tf.tpu's "
             "bfloat16_scope."
         )
-    if graph.mode == ModeKeys.TRAIN and not any(map(is_a_sum, needed_ops(step.replica_ops))):
+    if graph.mode == ModeKeys.TRAIN and not any(map(is_collective, needed_ops(step.replica_ops))):
         yield (
-            "The step sums nothing across cores, so a TPU with several would refuse it. Wrap the "
+            "The step has no all-reduce, so a TPU with several cores would refuse it. Wrap the "
             "optimizer in CrossShardOptimizer."
         )
     cluster = getattr(config, "cluster", None)
     name = getattr(cluster, "unresolved_name", cluster) or config.master
-    is_remote = len(layout.placement.hosts) > 1 or name not in ("", "local")
+    is_remote = len(replication.placement.hosts) > 1 or name not in ("", "local")
     if is_remote and config.model_dir and storage.is_local(config.model_dir):
         yield (
             f"model_dir ({config.model_dir}) is on this machine, where a named TPU or a pod cannot "

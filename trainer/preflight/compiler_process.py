@@ -1,6 +1,6 @@
 """The program that runs libtpu's compiler. It imports JAX, and neither TensorFlow nor us.
 
-compiler_process.py STEP.mlir GENERATION TOPOLOGY CORES RESULT.json
+compiler_process.py STEP.mlir GENERATION TOPOLOGY CORES CORES_PER_REPLICA RESULT.json
 """
 
 import json
@@ -10,7 +10,9 @@ import sys
 from typing import Any
 
 
-def compile_step(module: str, generation: str, topology: str, cores: int) -> dict[str, Any]:
+def compile_step(
+    module: str, generation: str, topology: str, cores: int, cores_per_replica: int
+) -> dict[str, Any]:
     import numpy as np
     from jax._src import compiler
     from jax._src.interpreters import mlir
@@ -22,18 +24,18 @@ def compile_step(module: str, generation: str, topology: str, cores: int) -> dic
     options: dict[str, Any] = {}
     if generation in ("v4", "v5p"):
         options["chip_config_name"] = "megacore"
-    if math.prod(shape) == 1:  # Less than a host's usual share.
+    if math.prod(shape) == 1:  # A host usually has four chips.
         options["chips_per_host_bounds"] = [1, 1, 1]
     devices = topologies.get_topology_desc(f"{generation}:{topology}", "tpu", **options).devices
     if len(devices) != cores:
         raise RuntimeError(f"libtpu gives this TPU {len(devices)} devices, not {cores}")
-    assignment = np.array([[device.id] for device in devices])
+    assignment = np.reshape([device.id for device in devices], (-1, cores_per_replica))
     try:
         with mlir.make_ir_context():
             executable = devices[0].client.compile(
                 ir.Module.parse(module),
                 xla_client.DeviceList(tuple(devices)),
-                compiler.get_compile_options(cores, 1, assignment),
+                compiler.get_compile_options(*assignment.shape, assignment),
             )
     except Exception as error:  # The parser and the compiler each have classes of their own.
         return {"error": str(error)}
@@ -49,6 +51,6 @@ def compile_step(module: str, generation: str, topology: str, cores: int) -> dic
 
 
 if __name__ == "__main__":
-    step, generation, topology, cores, result = sys.argv[1:]
-    found = compile_step(pathlib.Path(step).read_text(), generation, topology, int(cores))
+    step, generation, topology, *counts, result = sys.argv[1:]
+    found = compile_step(pathlib.Path(step).read_text(), generation, topology, *map(int, counts))
     pathlib.Path(result).write_text(json.dumps(found))

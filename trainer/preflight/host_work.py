@@ -1,19 +1,19 @@
-"""Takes out of a core's program the ops that the engine has marked for the host."""
+"""Removes the ops marked for outside compilation from a TPU core's program."""
 
 import functools
 from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
+from tpu_trainer.engine.ir.program import Argument, AttrValue, Node, Program, Ref, make_node
 from tpu_trainer.engine.passes.outside_compilation import MARK
-from tpu_trainer.engine.program.model import Argument, AttrValue, Node, Program, Ref, make_node
 from tpu_trainer.preflight.obstacles import ObstacleError, op_of
 
 _Shapes = Mapping[tuple[str, Ref], tf.TensorShape]  # By function and tensor.
 
 
 def leave_out(program: Program, graph: tf.Graph) -> None:
-    """What the host sends back becomes an argument, and what it is sent a result."""
+    """Values from the host become arguments, and values sent to it become results."""
     dtypes, on_host = program.dtypes(), _remove_marked(program)
     sent = (ref for node in on_host.values() for ref in node.inputs)
     results = (*program.results, *(ref for ref in sent if dtypes[ref] != tf.string))
@@ -36,7 +36,7 @@ def leave_out(program: Program, graph: tf.Graph) -> None:
 def _leave_out_of_bodies(
     node: Node, shapes: Callable[[], _Shapes], culprit: Callable[[], tf.Operation | None]
 ) -> None:
-    """A body's arguments are fixed, so there an opaque value stands in for the host's answer."""
+    """A body's signature is fixed, so there an opaque value replaces what the host sends."""
     for key, bodies in node.bodies.items():
         attr = node.attrs[key]
         for function, body in zip(attr.list.func or [attr.func], bodies, strict=True):

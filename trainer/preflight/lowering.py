@@ -1,18 +1,20 @@
 """Turns the program that a TPU core would run into StableHLO, the TPU compiler's input."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tpu_trainer.bootstrap import runtime
 from tpu_trainer.common import tf_internals
 from tpu_trainer.devices import Placement
-from tpu_trainer.engine import Step, Trace, Workspace, failures, planning
-from tpu_trainer.engine.passes import randomness, staging
-from tpu_trainer.engine.program import lifting
-from tpu_trainer.engine.program.model import AttrValue, Program, Ref
+from tpu_trainer.engine import Step, Trace, Workspace, error_messages, plan
+from tpu_trainer.engine.ir import collectives, function_writer
+from tpu_trainer.engine.ir.program import AttrValue, Program, Ref
+from tpu_trainer.engine.passes import stateless_rng, tpu_only_ops
+from tpu_trainer.engine.passes.replica_id import REPLICA_ID
 from tpu_trainer.engine.state import State
-from tpu_trainer.machine import runtime
 from tpu_trainer.preflight import host_work, obstacles
 from tpu_trainer.preflight.obstacles import ObstacleError
 
@@ -36,7 +38,7 @@ def lower(trace: Trace, step: Step, placement: Placement) -> str:
         dynamic = obstacles.dynamic_shape(program, trace.graph)
         if reason := _why_it_cannot_be_lowered(program):
             raise dynamic or CannotLowerError(reason)
-        module = _stable_hlo(program, state)
+        module = _stable_hlo(program, state, step)
     # XLA also marks some sizes that never vary, such as a sort's, so there must be a cause.
     if dynamic and ("set_dimension_size" in module or re.search(r"tensor<(\d+x)*\?", module)):
         raise dynamic
@@ -45,11 +47,13 @@ def lower(trace: Trace, step: Step, placement: Placement) -> str:
 
 def core_program(state: State, step: Step) -> Program:
     """What XLA would be given for each core, in ops that it has for the CPU too."""
-    program = planning.program_for_tpu(state, step)
+    program = plan.program_for_tpu(state, step)
+    tpu_only_ops.refuse(program, state.trace.graph, on_a_tpu=True)
     host_work.leave_out(program, state.trace.graph)
     obstacles.refuse_what_cannot_run(program, state.trace.graph)
     for node in program.walk():
-        if node.op == staging.SUM:  # It has no kernel off a TPU; this lowers to the same.
+        # CrossReplicaSum has no kernel off a TPU. XlaAllReduce lowers to the same HLO.
+        if node.op == collectives.SUM:
             node.op = "XlaAllReduce"
             node.attrs = {
                 "T": node.attrs["T"],
@@ -59,9 +63,11 @@ def core_program(state: State, step: Step) -> Program:
     return program
 
 
-def xla_function(program: Program, state: State) -> tuple[Any, dict[Ref, tf.TensorSpec]]:
+def xla_function(
+    program: Program, state: State, partitioned: Sequence[tuple[tf.Tensor, Sequence[int]]] = ()
+) -> tuple[Any, dict[Ref, tf.TensorSpec]]:
     """A `tf.function` that XLA compiles, on `state`'s variables, and its arguments."""
-    graph, lifted = state.trace.graph, lifting.lift(program)
+    graph, lifted = state.trace.graph, function_writer.lift(program)
     variables = {ref: state.variable(spec).primary for ref, spec in program.variables().items()}
     for ref, argument in program.arguments.items():
         if argument.dtype == tf.resource and ref not in variables:
@@ -71,6 +77,9 @@ def xla_function(program: Program, state: State) -> tuple[Any, dict[Ref, tf.Tens
     def step(*arguments: tf.Tensor) -> list[tf.Tensor]:
         values = dict(zip(inputs, arguments, strict=True))
         values |= {ref: variable.handle for ref, variable in variables.items()}
+        for placeholder, dims in partitioned:
+            if (ref := Ref.of(placeholder)) in values:
+                values[ref] = tf_internals.split_over_cores(values[ref], dims)
         lifted.add_call(values)
         return [values[ref] for ref in lifted.outputs]
 
@@ -88,24 +97,26 @@ def _why_it_cannot_be_lowered(program: Program) -> str | None:
     return None
 
 
-def _stable_hlo(program: Program, state: State) -> str:
-    function, inputs = xla_function(program, state)
+def _stable_hlo(program: Program, state: State, step: Step) -> str:
+    function, inputs = xla_function(program, state, step.partitioned_inputs)
     try:
         with tf.device("CPU:0"):
             return str(function.experimental_get_compiler_ir(*inputs.values())(stage="stablehlo"))
     except (ValueError, tf.errors.OpError) as error:
         message = str(error)
-        problem = failures.cause_in(message).partition("The op is created at")[0]
+        problem = error_messages.cause_in(message).partition("The op is created at")[0]
         if "compile-time constant" in message:
             problem = (
                 "It has a dynamic shape: one of its sizes comes from the data. "
                 + obstacles.DYNAMIC_REMEDY
             )
-        raise ObstacleError(problem, failures.failed_op(message, state.trace.graph)) from None
+        raise ObstacleError(problem, error_messages.failed_op(message, state.trace.graph)) from None
 
 
 def _spec_of(ref: Ref, graph: tf.Graph) -> tf.TensorSpec:
-    if ref == randomness.POSITION:
+    if ref == stateless_rng.POSITION:
         return tf.TensorSpec([2], tf.int64)
+    if ref == REPLICA_ID:
+        return tf.TensorSpec([], tf.int32)
     tensor = graph.get_tensor_by_name(str(ref))
     return tf.TensorSpec(tensor.shape, tensor.dtype)

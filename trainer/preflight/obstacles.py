@@ -1,12 +1,12 @@
-"""What keeps a core's program from compiling for a TPU, as far as can be told with no compiler."""
+"""Finds ops, dtypes and shapes that a TPU cannot compile, without needing the TPU compiler."""
 
 from collections.abc import Collection
 
 import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
-from tpu_trainer.engine import failures
-from tpu_trainer.engine.program.model import CONTROL_FLOW, Node, Program
+from tpu_trainer.engine import error_messages
+from tpu_trainer.engine.ir.program import CONTROL_FLOW, Node, Program
 
 DYNAMIC_REMEDY = "Keep the shape fixed, and mask with tf.where(condition, x, y) or with weights."
 # XLA compiles these for the CPU of a later TensorFlow, but tensorflow-tpu 2.20 lacks them.
@@ -33,7 +33,10 @@ class ObstacleError(Exception):
 
 
 def refuse_what_cannot_run(program: Program, graph: tf.Graph) -> None:
-    """By default TensorFlow moves nothing to the host: all that is not marked must compile."""
+    """Raises `ObstacleError` for the first op or input that a TPU cannot take.
+
+    By default TensorFlow moves nothing to the host, so every unmarked op must compile.
+    """
     kernels, dtypes = tf_internals.ops_compiled_for_tpus(), program.dtypes()
     for node in program.nodes:
         if problem := _problem_with(node, [dtypes[ref] for ref in node.inputs], kernels):
@@ -69,7 +72,7 @@ def op_of(node: Node, graph: tf.Graph) -> tf.Operation | None:
     try:
         return graph.get_operation_by_name(node.name)
     except KeyError:  # A pass made it, and named it after its source.
-        return failures.failed_op(f"{{{{node {node.name}}}}}", graph)
+        return error_messages.failed_op(f"{{{{node {node.name}}}}}", graph)
 
 
 def _tensor_named(name: str, graph: tf.Graph) -> tf.Tensor | None:
@@ -80,7 +83,7 @@ def _tensor_named(name: str, graph: tf.Graph) -> tf.Tensor | None:
 
 
 def _problem_with(node: Node, inputs: list[tf.DType], kernels: Collection[str]) -> str | None:
-    """Looks in its bodies too. `kernels` is empty where TensorFlow does not have them."""
+    """Why `node` or its bodies cannot compile. `kernels` is empty off the TPU wheel."""
     dtypes = {*inputs, *node.outputs}
     if node.op in _PYTHON:
         return "It calls Python (py_func), which a TPU cannot. Move it to input_fn."

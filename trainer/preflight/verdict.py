@@ -1,10 +1,10 @@
-"""What a preflight found, for people and for programs."""
+"""The result of a preflight, as text and as JSON."""
 
 import dataclasses
 from typing import Any
 
 from tpu_trainer.preflight.accelerators import Accelerator
-from tpu_trainer.preflight.compiling import Compiled
+from tpu_trainer.preflight.compiler import Compiled
 
 
 @dataclasses.dataclass
@@ -13,11 +13,11 @@ class Verdict:
     mode: str
     batch_size: int
     compiled: Compiled | None = None
-    # Otherwise: why not, which op, and the user's line.
+    # If it cannot compile: why, which op, and the user's line.
     problem: str | None = None
     op: str | None = None
     place: str | None = None
-    # Or, if nothing was found: why the compiler was not asked, and whether XLA took the step.
+    # If no problem was found but the compiler was not run: why, and whether XLA lowered the step.
     not_checked: str | None = None
     lowered: bool = False
     largest_batch: int | None = None
@@ -25,7 +25,7 @@ class Verdict:
 
     @property
     def fits(self) -> bool | None:
-        """None if nobody knows."""
+        """Whether the step compiles and fits in memory, or None if that was not checked."""
         if self.not_checked:
             return None
         return self.compiled is not None and self.compiled.usable_bytes is None
@@ -58,7 +58,8 @@ class Verdict:
         outcome = "fits" if self.fits else "does not fit" if self.compiled else "does not compile"
         if self.not_checked:
             outcome = "may or may not fit"
-        hosts = f" on {tpu.hosts} hosts" * (tpu.hosts > 1)
+        hosts = f" on {tpu.hosts} hosts" if tpu.hosts > 1 else ""
+        cores = "1 core" if tpu.cores == 1 else f"{tpu.cores} cores"
         rows = [
             ("Op", self.op),
             ("Problem", self.problem),
@@ -69,7 +70,7 @@ class Verdict:
         return "\n".join(
             [
                 f"The {self.mode} step at batch {self.batch_size:,} {outcome} on {tpu.name} "
-                f"({tpu.cores} core{'s' * (tpu.cores > 1)}{hosts}).",
+                f"({cores}{hosts}).",
                 *(f"  {label + ':':<15}{text}" for label, text in rows if text),
             ]
         )
@@ -77,7 +78,7 @@ class Verdict:
     def _figures(self) -> list[tuple[str, str]]:
         found, rows = self.compiled, []
         if self.not_checked:
-            lowers = ", and XLA lowers the step" * self.lowered
+            lowers = ", and XLA lowers the step" if self.lowered else ""
             return [
                 ("Checked", f"No op, input or shape is one that a TPU is known to refuse{lowers}."),
                 (

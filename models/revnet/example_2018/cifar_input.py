@@ -8,10 +8,8 @@ from tpu_trainer import UnsupportedError, UsageError
 from tpu_trainer.input import batches, tables
 from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.sources import open_source
-from tpu_trainer.input.splitting import Splits
-from tpu_trainer.models.catalog import RECIPES
-
-_RECIPE = RECIPES["revnet-38"]
+from tpu_trainer.input.splits import Splits
+from tpu_trainer.models.revnet import recipe
 
 
 def get_ds_from_tfrecords(
@@ -32,7 +30,7 @@ def get_ds_from_tfrecords(
     examples, params = _load(data_dir, split), {"batch_size": batch_size}
     if shuffle:
         dataset = batches.training_input_fn(
-            examples, _RECIPE.augmentation({}) if data_aug else None
+            examples, recipe.augmentation({}) if data_aug else None
         )(params)
         dataset = dataset.take(epochs * len(examples.labels) // batch_size if epochs else -1)
     else:
@@ -51,4 +49,4 @@ def _load(data_dir: str, split: str) -> tables.InMemory:
             f"{data_dir} must have a {split} split; it has {', '.join(source.splits)}."
         )
     examples = source.examples(split) if split in source.splits else Splits(source).training
-    return tables.load(examples, Framing(_RECIPE.image_size))
+    return tables.load(examples, Framing(recipe.images.size))

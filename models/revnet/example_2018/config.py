@@ -6,7 +6,6 @@ import types
 
 from tpu_trainer import UsageError
 from tpu_trainer.input.sources.cifar import CLASS_COUNTS
-from tpu_trainer.models.catalog import RECIPES
 from tpu_trainer.models.revnet import recipe
 from tpu_trainer.models.revnet.network import ARCHITECTURES
 
@@ -21,7 +20,7 @@ def get_config(config_name: str = "revnet-38", dataset: str = "cifar-10") -> typ
     ):
         if value not in known:
             raise UsageError(f"--{flag} must be one of {', '.join(known)}; received {value!r}.")
-    defaults = RECIPES[config_name]
+    defaults = recipe.defaults
     settings = {
         "max_train_iter": defaults.train_steps,
         "tpu_batch_size": defaults.tpu_batch_size,
@@ -34,7 +33,7 @@ def get_config(config_name: str = "revnet-38", dataset: str = "cifar-10") -> typ
     config.data_format, config.momentum = "channels_last", recipe.MOMENTUM
     # piecewise_constant holds a rate up to and including its boundary.
     config.lr_decay_steps = [int(cut * config.max_train_iter) - 1 for cut in recipe.RATE_CUTS]
-    config.lr_list = [defaults.learning_rate * factor for factor in (1, 0.1, 0.01)]
+    config.lr_list = [recipe.LEARNING_RATE * factor for factor in (1, 0.1, 0.01)]
     return config
 
 

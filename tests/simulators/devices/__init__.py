@@ -76,7 +76,8 @@ def _library():
 def _build(kind):
     wheel = pathlib.Path(importlib.util.find_spec("tensorflow").origin).parent
     source = _SOURCES / f"{kind}.cc"
-    inputs = (source, _SOURCES / "device.h", wheel / "__init__.py")
+    headers = _SOURCES / "device.h", *sorted(_SOURCES.glob(f"{kind}_*.h"))
+    inputs = (source, *headers, wheel / "__init__.py")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + bytes(wheel))
     library = _BUILT / f"{kind}-{digest.hexdigest()[:12]}.so"
     if not library.exists():

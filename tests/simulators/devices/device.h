@@ -274,37 +274,69 @@ class Mailbox {
 
 inline Mailbox& mailbox = *new Mailbox;
 
-template <typename... Types>
-bool AddTo(Tensor& total, const Tensor& term) {
-  auto add_as = [&](auto zero) {
-    using T = decltype(zero);
-    if (total.dtype() != DataTypeToEnum<T>::value) return false;
-    T *sum = static_cast<T*>(total.data()), *values = static_cast<T*>(term.data());
-    for (int64_t index = 0, count = total.NumElements(); index < count; ++index) {
-      sum[index] = sum[index] + values[index];
-    }
-    return true;
-  };
-  return (add_as(Types()) || ...);
-}
-
-// Sets output 0 to the sum of every member's input 0, added in the members' order.
-inline absl::Status AllReduce(OpKernelContext* context, const std::string& key, int own,
-                              const std::vector<int>& members) {
+// Every member's input 0, in the members' order.
+inline absl::StatusOr<std::vector<Tensor>> AllGather(OpKernelContext* context, const std::string& key, int own,
+                                                     const std::vector<int>& members) {
   for (int member : members) mailbox.Send(StrCat(key, "/", own, ">", member), context->input(0));
-  Tensor total;
+  std::vector<Tensor> terms;
   for (int member : members) {
-    TF_ASSIGN_OR_RETURN(Tensor term, mailbox.Receive(StrCat(key, "/", member, ">", own), context));
-    if (member == members.front()) {
-      total = term;
-    } else if (term.shape() != total.shape()) {
+    TF_ASSIGN_OR_RETURN(terms.emplace_back(), mailbox.Receive(StrCat(key, "/", member, ">", own), context));
+    if (terms.back().shape() != terms.front().shape()) {
       return errors::InvalidArgument("Replicas gave ", key, " tensors of different shapes.");
-    } else if (!AddTo<float, double, Eigen::half, bfloat16, int32_t, uint32_t, int64_t>(total, term)) {
-      return errors::Unimplemented("No all-reduce of ", DataTypeString(total.dtype()));
     }
   }
-  context->set_output(0, total);
-  return absl::OkStatus();
+  return terms;
+}
+
+// Arithmetic
+
+template <typename T>
+bool ReduceIntoFirst(std::vector<Tensor>& terms, const std::string& how) {
+  if (terms[0].dtype() != DataTypeToEnum<T>::value) return false;
+  const bool is_product = how == "Mul", is_min = how == "Min", is_max = how == "Max";
+  const int64_t count = terms[0].NumElements();
+  T* total = static_cast<T*>(terms[0].data());
+  for (int term = 1; term < terms.size(); ++term) {
+    const T* values = static_cast<T*>(terms[term].data());
+    for (int64_t index = 0; index < count; ++index) {
+      const T a = total[index], b = values[index];
+      total[index] = is_product ? T(a * b) : is_min ? std::min(a, b) : is_max ? std::max(a, b) : T(a + b);
+    }
+  }
+  if (how == "Mean") std::for_each(total, total + count, [&](T& each) { each = each / T(int(terms.size())); });
+  return true;
+}
+
+// `how` is "Add", "Mean", "Mul", "Min" or "Max".
+template <typename... Types>
+absl::StatusOr<Tensor> ReduceAs(std::vector<Tensor> terms, const std::string& how) {
+  if ((ReduceIntoFirst<Types>(terms, how) || ...)) return terms[0];
+  return errors::Unimplemented("No all-reduce of ", DataTypeString(terms[0].dtype()));
+}
+
+inline constexpr auto Reduce = ReduceAs<float, double, Eigen::half, bfloat16, int32_t, uint32_t, int64_t>;
+
+// Calls `visit` with the addresses of each element of `box`, and of the one that it lies over when
+// its corner is at `start` in `whole`. What overhangs is skipped.
+template <typename Visit>
+void ForEachInBox(const Tensor& whole, const std::vector<int64_t>& start, const Tensor& box, Visit visit) {
+  const int size = DataTypeSize(whole.dtype());
+  for (int64_t in_box = 0; in_box < box.NumElements(); ++in_box) {
+    int64_t in_whole = 0, stride = 1, rest = in_box;
+    bool is_inside = true;
+    for (int axis = box.dims() - 1; axis >= 0; --axis) {
+      const int64_t coordinate = start[axis] + rest % box.dim_size(axis);
+      is_inside &= coordinate < whole.dim_size(axis);
+      in_whole += coordinate * stride;
+      stride *= whole.dim_size(axis);
+      rest /= box.dim_size(axis);
+    }
+    if (is_inside) visit(static_cast<char*>(whole.data()) + in_whole * size, static_cast<char*>(box.data()) + in_box * size, size);
+  }
+}
+
+inline void Paste(const Tensor& box, const std::vector<int64_t>& start, Tensor& whole) {
+  ForEachInBox(whole, start, box, [](char* in_whole, char* in_box, int size) { std::memcpy(in_whole, in_box, size); });
 }
 
 }  // namespace simulator

@@ -38,7 +38,10 @@ class NcclAllReduce : public Waiting {
   absl::Status Run(OpKernelContext* context) override {
     trace.Note("nccl", context->device()->name(), DataTypeString(input_type(0)));
     int own = context->device()->parsed_name().id;
-    return AllReduce(context, StrCat(context->step_id(), "/", key_), own, members_);
+    TF_ASSIGN_OR_RETURN(auto terms, AllGather(context, StrCat(context->step_id(), "/", key_), own, members_));
+    TF_ASSIGN_OR_RETURN(Tensor total, Reduce(terms, "Add"));
+    context->set_output(0, total);
+    return absl::OkStatus();
   }
 
  private:

@@ -1,6 +1,6 @@
 // TPU cores for the `tensorflow-tpu` wheel. Its own graph passes cluster, replicate and place a
-// step. What they leave for libtpu is done here: starting the system, compiling, executing, summing
-// across replicas, and talking to the host. All of a pod's hosts must be in one process.
+// step. What they leave for libtpu is done here: starting the system, compiling, executing,
+// collectives, and talking to the host. All of a pod's hosts must be in one process.
 #include <set>
 
 #include "device.h"
@@ -9,25 +9,20 @@
 #include "tensorflow/core/common_runtime/process_function_library_runtime.h"
 #include "tensorflow/core/common_runtime/rendezvous_mgr.h"
 #include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/protobuf/tpu/topology.pb.h"
 #include "tensorflow/core/public/version.h"
-#include "xla/stream_executor/tpu/tpu_api.h"
-#include "xla/stream_executor/tpu/tpu_executor_api.h"
+#include "tpu_collectives.h"
+#include "tpu_partitions.h"
+#include "tpu_topology.h"
 
 namespace simulator {
 namespace {
 
 constexpr char kTpu[] = "TPU", kTpuSystem[] = "TPU_SYSTEM", kTpuCompiler[] = "XLA_TPU_JIT";
-constexpr char kChannel[] = "_channel";  // Pairs up one all-reduce on all the cores.
 constexpr int kOverride = 10;  // A priority above that of the wheel's own kernels.
 
 // As libtpu does, leaves the chips to another process when told to.
 int VisibleCores(const SessionOptions&) {
   return Environment("TPU_LOAD_LIBRARY", "1") == "0" ? 0 : DevicesPerHost();
-}
-
-int ReplicaOf(const DeviceBase* on_its_host, int ordinal) {
-  return on_its_host->parsed_name().task * DevicesPerHost() + ordinal;
 }
 
 // Starting the system
@@ -39,27 +34,18 @@ class InitializeHost : public OpKernel {
   void Compute(OpKernelContext* context) override {
     Tensor ids(DT_INT32, {DevicesPerHost()});
     for (int core = 0; core < DevicesPerHost(); ++core) {
-      ids.flat<int32_t>()(core) = ReplicaOf(context->device(), core);
+      ids.flat<int32_t>()(core) = CoreId(context->device(), core);
     }
     context->set_output(0, ids);
   }
 };
 
-// Describes a grid of one-core chips, with a row for each host.
 class WaitForHosts : public OpKernel {
  public:
   using OpKernel::OpKernel;
 
   void Compute(OpKernelContext* context) override {
-    const int hosts = context->num_inputs(), cores = DevicesPerHost();
-    tpu::TopologyProto topology;
-    topology.set_num_tasks(hosts);
-    topology.set_num_tpu_devices_per_task(cores);
-    for (int size : {cores, hosts, 1, 1}) topology.add_mesh_shape(size);
-    for (int chip = 0; chip < hosts * cores; ++chip) {
-      for (int place : {chip % cores, chip / cores, 0, 0}) topology.add_device_coordinates(place);
-    }
-    context->set_output(0, Tensor(tstring(topology.SerializeAsString())));
+    context->set_output(0, Tensor(tstring(Topology(context->num_inputs()).SerializeAsString())));
   }
 };
 
@@ -82,11 +68,11 @@ REGISTER_KERNEL_BUILDER(Name("_SetGlobalTPUArray").Device(kTpuSystem).HostMemory
 // Compiling
 
 // The inside of a core: a CPU that has the core's variables, and runs one program on them.
-class Interpreter : public HostMemoryDevice {
+class Interpreter : public ReplicaDevice {
  public:
-  explicit Interpreter(Device* core)
-      : HostMemoryDevice({}, "/job:localhost/replica:0/task:0/device:CPU:0", DEVICE_CPU),
-        replica(ReplicaOf(core, core->parsed_name().id)),
+  Interpreter(Device* core, const Partitions& partitions)
+      : ReplicaDevice(partitions.ReplicaOf(CoreId(core, core->parsed_name().id)), partitions.replicas()),
+        core_id(CoreId(core, core->parsed_name().id)),
         core_(core) {}
 
   ResourceMgr* resource_manager() override { return core_->resource_manager(); }
@@ -95,8 +81,7 @@ class Interpreter : public HostMemoryDevice {
     return *static_cast<Interpreter*>(context->device()->UnderlyingDevice());
   }
 
-  const int replica;
-  int64_t step_id = 0;  // Of the call on the host that is executing the program.
+  const int core_id;
 
  private:
   Device* core_;
@@ -104,13 +89,15 @@ class Interpreter : public HostMemoryDevice {
 
 class Program {
  public:
-  Program(const NameAttrList& function, const FunctionLibraryDefinition& all)
-      : function_(function), library_(all.ReachableDefinitions(*all.Find(function.name()))) {
+  Program(const NameAttrList& function, const FunctionLibraryDefinition& all, Partitions partitions)
+      : function_(function),
+        partitions_(std::move(partitions)),
+        library_(all.ReachableDefinitions(*all.Find(function.name()))) {
     library_.AddFunctionDef(*all.Find(function.name())).IgnoreError();
     for (const std::string& name : library_.ListFunctionNames()) {
       FunctionDef copy = *library_.Find(name);
       for (NodeDef& node : *copy.mutable_node_def()) {  // Two functions may use one node name.
-        if (node.op() != "CrossReplicaSum") continue;
+        if (!kCollectives.count(node.op())) continue;
         (*node.mutable_attr())[kChannel].set_s(StrCat(name, "/", node.name()));
       }
       library_.ReplaceFunction(name, copy).IgnoreError();
@@ -139,15 +126,21 @@ class Program {
     return absl::OkStatus();
   }
 
-  absl::Status Run(OpKernelContext* context) {
+  absl::Status Run(OpKernelContext* context, int core) {
+    const int replica = partitions_.ReplicaOf(CoreId(context->device(), context->device()->parsed_name().id));
+    const std::string key = StrCat(context->step_id(), "/", reinterpret_cast<uintptr_t>(this), "/", replica);
+    TF_ASSIGN_OR_RETURN(std::vector<Tensor> arguments, partitions_.Gather(context, core, key));
+    std::vector<Tensor> results;
+    if (core == 0) TF_RETURN_IF_ERROR(Interpret(context, arguments, &results));
+    return partitions_.Scatter(context, core, key, results);
+  }
+
+ private:
+  absl::Status Interpret(OpKernelContext* context, std::vector<Tensor> arguments, std::vector<Tensor>* results) {
     TF_ASSIGN_OR_RETURN(Loaded * loaded, Load(static_cast<Device*>(context->device()->UnderlyingDevice())));
     loaded->interpreter->step_id = context->step_id();
-
-    std::vector<Tensor> arguments, results;
-    for (int index = 0; index < context->num_inputs() - 1; ++index) {  // The last is the key.
-      const Tensor& argument = context->input(index);
-      const bool is_handle = argument.dtype() == DT_RESOURCE;
-      arguments.push_back(is_handle ? Readdressed(argument, *loaded->interpreter) : argument);
+    for (Tensor& argument : arguments) {
+      if (argument.dtype() == DT_RESOURCE) argument = Readdressed(argument, *loaded->interpreter);
     }
 
     ScopedStepContainer container(0, [&](const std::string& name) {
@@ -158,15 +151,9 @@ class Program {
     options.cancellation_manager = &cancellation;
     options.step_container = &container;
     options.create_rendezvous = true;
-    TF_RETURN_IF_ERROR(loaded->Runtime()->RunSync(options, loaded->handle, arguments, &results));
-
-    for (int index = 0; index < context->num_outputs(); ++index) {
-      context->set_output(index, results.at(index));
-    }
-    return absl::OkStatus();
+    return loaded->Runtime()->RunSync(options, loaded->handle, arguments, results);
   }
 
- private:
   struct Loaded {
     FunctionLibraryRuntime* Runtime() { return process->GetFLR(interpreter->name()); }
 
@@ -181,7 +168,7 @@ class Program {
     std::lock_guard<std::mutex> lock(mutex_);
     if (loaded_.count(core)) return &loaded_[core];
     Loaded made;
-    auto interpreter = std::make_unique<Interpreter>(core);
+    auto interpreter = std::make_unique<Interpreter>(core, partitions_);
     made.interpreter = interpreter.get();
     made.devices = std::make_unique<StaticDeviceMgr>(std::move(interpreter));
     made.process = std::make_unique<ProcessFunctionLibraryRuntime>(
@@ -203,16 +190,18 @@ class Program {
   }
 
   const NameAttrList function_;
+  const Partitions partitions_;
   FunctionLibraryDefinition library_;
   std::mutex mutex_;
   std::map<Device*, Loaded> loaded_;
 };
 
-// The program's key is its address.
+// A core's key is the program's address, and the core's number in its replica.
 class Compile : public OpKernel {
  public:
   explicit Compile(OpKernelConstruction* construction) : OpKernel(construction) {
     OP_REQUIRES_OK(construction, construction->GetAttr("function", &function_));
+    metadata_.ParseFromString(def().attr().at("metadata").s());
   }
 
   void Compute(OpKernelContext* context) override {
@@ -220,19 +209,24 @@ class Compile : public OpKernel {
     if (!program_) {
       trace.Note("compile", context->device()->name());
       auto program = std::make_unique<Program>(
-          function_, *context->function_library()->GetFunctionLibraryDefinition());
+          function_, *context->function_library()->GetFunctionLibraryDefinition(), Partitions(metadata_));
       OP_REQUIRES_OK(context, program->CheckOps(function_.name()));
       program_ = std::move(program);
     }
-    Tensor key(DT_STRING, {3});
-    key.flat<tstring>()(0) = StrCat(reinterpret_cast<uintptr_t>(program_.get()));
     context->set_output(0, Tensor(""));  // An empty status, which is success.
-    context->set_output(1, key);
-    context->set_output(2, Tensor(true));  // It may modify variables.
+    const int cores = metadata_.num_cores_per_replica();
+    for (int core = 0; core < cores; ++core) {
+      Tensor key(DT_STRING, {3});
+      key.flat<tstring>()(0) = StrCat(reinterpret_cast<uintptr_t>(program_.get()));
+      key.flat<tstring>()(1) = StrCat(core);
+      context->set_output(1 + core, key);
+      context->set_output(1 + cores + core, Tensor(true));  // It may modify variables.
+    }
   }
 
  private:
   NameAttrList function_;
+  tpu::TPUCompileMetadataProto metadata_;
   std::mutex mutex_;
   std::unique_ptr<Program> program_;
 };
@@ -252,28 +246,18 @@ class Execute : public Waiting {
     trace.Note("execute", context->device()->name());
     const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(execute_ms);
     Sleep(execute_ms / 2);  // Whoever reads a variable without waiting then sees it too early.
-    absl::Status status = program->Run(context);
+    absl::Status status = program->Run(context, std::stoi(key.flat<tstring>()(1)));
     std::this_thread::sleep_until(end);
     trace.Note("executed", context->device()->name());
     return status;
   }
 };
 
-class CrossReplicaSum : public Waiting {
+class PassOn : public OpKernel {
  public:
-  using Waiting::Waiting;
+  using OpKernel::OpKernel;
 
-  absl::Status Run(OpKernelContext* context) override {
-    const Interpreter& core = Interpreter::Of(context);
-    const Tensor& groups = context->input(1);
-    for (int row = 0; row < groups.dim_size(0); ++row) {
-      const int32_t* first = &groups.matrix<int32_t>()(row, 0);
-      const std::vector<int> members(first, first + groups.dim_size(1));
-      if (!absl::c_linear_search(members, core.replica)) continue;
-      return AllReduce(context, StrCat(core.step_id, "/", def().attr().at(kChannel).s()), core.replica, members);
-    }
-    return errors::InvalidArgument("Replica ", core.replica, " is in no group of {{node ", name(), "}}");
-  }
+  void Compute(OpKernelContext* context) override { context->set_output(0, context->input(0)); }
 };
 
 // The gradient of a slice, which has no kernel outside XLA.
@@ -284,25 +268,19 @@ class DynamicUpdateSlice : public OpKernel {
   void Compute(OpKernelContext* context) override {
     const Tensor &update = context->input(1), &start = context->input(2);
     Tensor result = tensor::DeepCopy(context->input(0));
-    const int size = DataTypeSize(result.dtype());
-    for (int64_t from = 0; from < update.NumElements(); ++from) {
-      int64_t to = 0, stride = 1, rest = from;
-      for (int axis = update.dims() - 1; axis >= 0; --axis) {
-        const int64_t asked = start.dtype() == DT_INT32 ? start.flat<int32_t>()(axis) : start.flat<int64_t>()(axis);
-        const int64_t first = std::clamp<int64_t>(asked, 0, result.dim_size(axis) - update.dim_size(axis));
-        to += (first + rest % update.dim_size(axis)) * stride;
-        stride *= result.dim_size(axis);
-        rest /= update.dim_size(axis);
-      }
-      std::memcpy(static_cast<char*>(result.data()) + to * size, static_cast<char*>(update.data()) + from * size, size);
+    std::vector<int64_t> corner;
+    for (int axis = 0; axis < update.dims(); ++axis) {
+      const int64_t asked = start.dtype() == DT_INT32 ? start.flat<int32_t>()(axis) : start.flat<int64_t>()(axis);
+      corner.push_back(std::clamp<int64_t>(asked, 0, result.dim_size(axis) - update.dim_size(axis)));
     }
+    Paste(update, corner, result);
     context->set_output(0, result);
   }
 };
 
 REGISTER_KERNEL_BUILDER(Name("XlaDynamicUpdateSlice").Device(DEVICE_CPU).Priority(kOverride), DynamicUpdateSlice);
 REGISTER_KERNEL_BUILDER(Name("TPUExecute").Device(kTpu).HostMemory("key").Priority(kOverride), Execute);
-REGISTER_KERNEL_BUILDER(Name("CrossReplicaSum").Device(DEVICE_CPU), CrossReplicaSum);
+REGISTER_KERNEL_BUILDER(Name("XlaSharding").Device(DEVICE_CPU).Priority(kOverride), PassOn);
 
 // Outside compilation
 
@@ -316,8 +294,8 @@ class Transfer : public Waiting {
     const bool on_host = attrs.count("device_ordinal");
     const std::string& key = attrs.at("key").s();
     const std::string core =
-        on_host ? StrCat(context->step_id(), "/", ReplicaOf(context->device(), attrs.at("device_ordinal").i()))
-                : StrCat(Interpreter::Of(context).step_id, "/", Interpreter::Of(context).replica);
+        on_host ? StrCat(context->step_id(), "/", CoreId(context->device(), attrs.at("device_ordinal").i()))
+                : StrCat(Interpreter::Of(context).step_id, "/", Interpreter::Of(context).core_id);
     // The ops that carry one tensor have its whole address as their key.
     const bool is_single = type_string() == "XlaSendToHost" || type_string() == "XlaRecvFromHost";
     auto address = [&](bool to_host, int index) {
@@ -356,16 +334,11 @@ void RegisterSingleOps() {
   }
 }
 
-// The graph passes ask libtpu these two things.
-void AnswerForLibtpu() {
-  const_cast<TfTpu_OpsApiFn*>(stream_executor::tpu::OpsApiFn())->TpuUtil_GetTopologyPtrFn =
-      []() -> const SE_TpuTopology* { return nullptr; };
-  stream_executor::tpu::ExecutorApiFn()->TpuTopology_LogicalDevicesPerHostFn =
-      [](auto*, auto) -> int { return DevicesPerHost(); };
-}
-
 const bool registered = [] {
   RegisterSingleOps();
+  for (const std::string& op : kCollectives) {
+    Register<Collective>(*std::unique_ptr<const KernelDef>(KernelDefBuilder(op.c_str()).Device(DEVICE_CPU).Build()));
+  }
   AnswerForLibtpu();
   const int priority = 51;  // Above the wheel's own factories, and like them below the CPU's.
   DeviceFactory::Register(kTpu, std::make_unique<Factory>(kTpu, VisibleCores), priority, false);

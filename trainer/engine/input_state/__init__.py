@@ -1,1 +1,1 @@
-"""Saves and restores an iterator's place, where that is safe, quick and small."""
+"""Saves and restores a `tf.data` iterator's position, when that is safe, fast and small."""

@@ -1,4 +1,4 @@
-"""A digest of all that decides a pipeline's elements, but for its files and its Python."""
+"""A hash of everything that determines a pipeline's elements, except its files and Python code."""
 
 import hashlib
 import os
@@ -9,15 +9,15 @@ import tensorflow as tf
 
 from tpu_trainer.common import storage
 from tpu_trainer.engine.input_state.pipelines import Pipeline, pipeline_of
-from tpu_trainer.engine.program import reading
-from tpu_trainer.engine.program.model import Program, Ref
+from tpu_trainer.engine.ir import graph_reader
+from tpu_trainer.engine.ir.program import Program, Ref
 
-# These differ from one trace to the next.
+# Attributes that differ from one trace to the next.
 _NAMES = {"token", "metadata", "shared_name", "container", "config", "config_proto"}
 
 
 def digest(pipeline: Pipeline, graph: tf.Graph, fed: Mapping[Ref, tf.Tensor]) -> str:
-    """Covers its ops' settings and wiring, what fills its tables, and what it was fed."""
+    """Hashes the pipeline's ops, attributes and edges, its table initializers, and its feeds."""
     inputs = dict.fromkeys(ref for node in pipeline.program.nodes for ref in node.inputs)
     fillers = [
         op
@@ -27,7 +27,7 @@ def digest(pipeline: Pipeline, graph: tf.Graph, fed: Mapping[Ref, tf.Tensor]) ->
     result = hashlib.sha256()
     for parts in (
         _structure(pipeline.program),
-        _structure(pipeline_of(reading.needed_ops(fillers)).program),
+        _structure(pipeline_of(graph_reader.needed_ops(fillers)).program),
         map(_vocabulary, fillers),
         (_content(fed[ref]) for ref in inputs if ref in fed),
     ):

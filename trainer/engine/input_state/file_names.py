@@ -1,4 +1,4 @@
-"""Finds the files that a pipeline reads, by running the part of it that gives their names."""
+"""Finds the files that a pipeline reads, by running the part of it that produces their names."""
 
 import dataclasses
 import os
@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_trainer.engine.input_state.probe import CannotProbeError, Probe, free_inputs, needed
-from tpu_trainer.engine.program.model import (
+from tpu_trainer.engine.ir.program import (
     AttrValue,
     Node,
     Program,
@@ -19,20 +19,20 @@ from tpu_trainer.engine.program.model import (
 
 _LISTINGS = ("MatchingFiles", "MatchingFilesDataset", "ExperimentalMatchingFilesDataset")
 _PATH_ARGUMENTS = ("filename", "filenames", "path", "data_source_name")
-# They call their function `f` on each element of their first input.
+# Datasets that call a function `f` on each element of their first input.
 _MAPS = ("MapDataset", "MapAndBatchDataset", "InterleaveDataset")
-# How many elements of names to follow, since there may be no end to them.
+# Limits on the elements read from a dataset of file names, which may be infinite.
 _MOST_STREAMED, _MOST_READ_WHOLE = 4096, 512
 _REPEATS_TO_END = 16
 
 
 @dataclasses.dataclass
 class FileNames:
-    """A file is streamed if the iterator keeps an offset into it."""
+    """A pipeline's files. A file is `streamed` if the iterator keeps an offset into it."""
 
     every: set[str] = dataclasses.field(default_factory=set)
     streamed: set[str] = dataclasses.field(default_factory=set)
-    # Streamed in a format that has no checksums, where a stale offset reads garbage in silence.
+    # Streamed files with no checksums, in which a stale offset silently reads garbage.
     unchecked: set[str] = dataclasses.field(default_factory=set)
     has_all_streamed: bool = True
 
@@ -53,14 +53,14 @@ def find(program: Program, probe: Probe) -> FileNames:
             if not op.startswith("TFRecord"):
                 found.unchecked |= names
             found.has_all_streamed &= is_whole
-        if op not in _LISTINGS and any(map(_is_a_pipe, names)):  # A probe would take its data.
+        if op not in _LISTINGS and any(map(_is_a_pipe, names)):  # Probing would consume its data.
             found.has_all_streamed = False
             break
     return found
 
 
 def _routes(program: Program) -> Iterator[list[Node]]:
-    """For each op that lists or reads files: the nodes in whose bodies it is, and then itself."""
+    """For each op that lists or reads files, yields its enclosing nodes and then the op."""
     for node in program.nodes:
         if node.op in _LISTINGS or _path_input(node):
             yield [node]
@@ -83,7 +83,7 @@ def _path_input(node: Node) -> Ref | None:
 def _names(
     program: Program, probe: Probe, route: Sequence[Node], most: int
 ) -> tuple[set[str], bool]:
-    """With whether those are all."""
+    """The file names that reach the end of `route`, and whether the list is complete."""
     if len(route) == 1 and not route[0].op.endswith("MatchingFilesDataset"):
         return set(_decoded(probe.value(_path_input(route[0]) or route[0].ref))), True
     nodes, ref = _names_dataset(program, route)
@@ -94,7 +94,7 @@ def _names(
             more = _decoded(element.numpy())
             names.update(more)
             seen += len(more) or 1
-            if seen > 2 * len(names) + _REPEATS_TO_END:  # It is going over them again.
+            if seen > 2 * len(names) + _REPEATS_TO_END:  # The dataset is repeating.
                 break
             if index == most:
                 return names, False
@@ -117,7 +117,7 @@ def _names_dataset(program: Program, route: Sequence[Node]) -> tuple[list[Node],
         (body,) = node.bodies["f"]
         nodes, result = _names_dataset(body, rest)
         body = needed(Program(body.arguments, nodes, [result], []))
-        # What only the rest of the function captures may be beyond a probe's reach.
+        # Drop the captures that the names do not depend on: a probe may be unable to compute them.
         count = len(node.attrs["Targuments"].list.type)
         parameters, used = list(body.arguments)[len(body.arguments) - count :], free_inputs(body)
         captures = {

@@ -1,4 +1,4 @@
-"""What a pipeline's files were like when it started, to tell after a restart if they changed."""
+"""Records the size, time and checksum of a pipeline's files, to detect changes after a restart."""
 
 import dataclasses
 import hashlib
@@ -12,16 +12,17 @@ from tpu_trainer.common.errors import TransientError
 from tpu_trainer.engine.input_state.file_names import FileNames
 
 _MOST_FILES = 1024
-_MOST_REMOTE_FILES = 32  # Each costs a request. It does not bound files that have no checksums.
-_MOST_BYTES = 2**25  # Read from all the files together.
-_PLACES = 4  # From which a file is read, if not whole.
+# Each remote file costs a request. Files with no checksums are exempt from this limit.
+_MOST_REMOTE_FILES = 32
+_MOST_BYTES = 2**25  # The total read for checksums, over all files.
+_PLACES = 4  # A file too large to read whole is sampled at this many offsets.
 _THREADS = 8
 
 
 class Stamp(NamedTuple):
     size: int
     written_nsecs: int
-    # Of a local file, since a new machine's copy of the same data has another time.
+    # Set for local files: a new machine's copy of the same data has a different mtime.
     checksum: int | None = None
     is_read_whole: bool = False
 
@@ -30,7 +31,8 @@ class Stamp(NamedTuple):
 class FileStamps:
     count: int
     names_digest: str
-    stamps: Mapping[str, Stamp | None]  # Of some, if there are many. None if it cannot be read.
+    # By path, for a sample of the files if there are many. None for an unreadable file.
+    stamps: Mapping[str, Stamp | None]
 
     @classmethod
     def of(cls, names: FileNames) -> Self:
@@ -60,7 +62,7 @@ class FileStamps:
         return dict(vars(self))
 
     def change_since(self, before: Self) -> str | None:
-        """Says what has changed, if anything is known to have."""
+        """Describes a change since `before`, or returns None if none was detected."""
         if self.names_digest != before.names_digest:
             if len(self.stamps) < self.count or len(before.stamps) < before.count:
                 return f"it had {before.count:,} files, and now has another {self.count:,}"
@@ -77,7 +79,7 @@ class FileStamps:
         return None
 
     def vouches_for(self, paths: Collection[str], before: Self) -> bool:
-        """Whether these files, in which no change was seen, were looked at closely enough."""
+        """Whether `paths` were checked thoroughly enough to be sure that they are unchanged."""
         for path in paths:
             now, then = self.stamps.get(path), before.stamps.get(path)
             if now is None or then is None or (now != then and not now.is_read_whole):

@@ -1,4 +1,4 @@
-"""Saves one iterator's place without waiting for its input, and puts it back if that is safe."""
+"""Saves one iterator's position without blocking on its input, and restores it if that is safe."""
 
 import concurrent.futures
 import functools
@@ -18,8 +18,8 @@ from tpu_trainer.engine.input_state import definition, file_names, state_size
 from tpu_trainer.engine.input_state.file_stamps import FileStamps
 from tpu_trainer.engine.input_state.pipelines import Pipeline
 from tpu_trainer.engine.input_state.probe import Probe, raise_if_transient
+from tpu_trainer.engine.ir import graph_reader
 from tpu_trainer.engine.loop import Loop
-from tpu_trainer.engine.program import reading
 from tpu_trainer.engine.session import Session
 
 T = TypeVar("T")
@@ -27,9 +27,10 @@ T = TypeVar("T")
 MOST_STATE_BYTES = 2**26
 _ESTIMATE_MARGIN = 4  # An estimate within this factor of the bound is checked by measuring.
 MOST_SAVE_SECS = 3.0
-MOST_PYTHON_SECS = 2.0  # For Python's calls to end, before the iterator is asked.
+MOST_PYTHON_SECS = 2.0  # How long to wait for py_funcs to return before serializing.
 MOST_SKIP_SECS = 300.0
-MOST_QUIET_SECS = 15.0  # While skipping. A live source may have no more until training goes on.
+# How long a skip waits for a batch. A live source may produce none until training resumes.
+MOST_QUIET_SECS = 15.0
 _SKIP_CALL_SECS = 0.5
 _IGNORE_OTHER_STATE, _FAIL_ON_OTHER_STATE = 1, 2  # SerializeIterator's external_state_policy.
 RESTARTS = "The input starts again from its beginning: %s."
@@ -37,14 +38,14 @@ RESTARTS = "The input starts again from its beginning: %s."
 
 class _Saved(NamedTuple):
     state: tf.Tensor
-    batches: int  # How many had been taken by then.
+    batches: int  # Batches consumed when the state was serialized.
     is_exact: bool
 
 
 class SavedIterator:
-    """Its place is the last state that it gave, if any, and the batches to skip after that.
+    """An iterator's position: its last serialized state, if any, and batches to skip after it.
 
-    Make it once the iterator is initialised, and use it with eager execution on.
+    Create it once the iterator is initialised, and use it with eager execution on.
     """
 
     def __init__(self, session: Session, loop: Loop, pipeline: Pipeline) -> None:
@@ -57,20 +58,24 @@ class SavedIterator:
             self._names = file_names.find(pipeline.program, self._probe)
         self._files = FileStamps.of(self._names)
         self._definition = definition.digest(pipeline, session.graph, session.fed_to_iterators)
-        # Only the chief writes. Saving a cache would copy it whole, or split its file.
+        # With several workers only the chief could save a state. Serializing a cache would copy all
+        # of it, or split its file.
         self._has_state = workers.count == 1 and not (
             pipeline.has_op("Cache") or pipeline.has_op("GeneratorDataset")
         )
         self._calls_python = python_calls.has_stateful_python(pipeline.program)
-        self._others_calls = python_calls.running()  # An abandoned input's may never end.
+        # Calls from an abandoned pipeline may never return.
+        self._others_calls = python_calls.running()
         self._blocked_calls: set[FrameType] = set()
         self._asking: Future[_Saved | None] | None = None
         self._is_too_large = False
         self._last: _Saved | None = None
         self._beginning: _Saved | None = None
-        self.is_on_trust = False  # Whether it has a restored state that its files may not fit.
+        # Whether its state was restored although its files could not be fully verified.
+        self.is_on_trust = False
 
     def capture(self, *, is_usable: bool) -> tuple[dict[str, Any], dict[str, tf.Tensor]]:
+        """Returns JSON notes and tensors to save. The iterator is touched only if `is_usable`."""
         taken = self._loop.batches_taken[self.pipeline.iterator]
         if taken and is_usable and self._names.has_all_streamed:
             self._last = self._ask(taken) or self._last
@@ -86,12 +91,12 @@ class SavedIterator:
             return notes, {}
         if self._last.batches == taken:
             return notes, {self._name: self._last.state}
-        # Under another name, so that a release which would not skip the rest does not use it.
+        # An older release would not skip the remaining batches, so use a key that it ignores.
         notes["earlier_batches"] = self._last.batches
         return notes, {f"{self._name}/earlier": self._last.state}
 
     def change_since(self, notes: Mapping[str, Any] | None) -> str | None:
-        """Why the place in `notes` means nothing any more, if so."""
+        """Why the position saved in `notes` is no longer valid, or None if it is."""
         if notes is None or notes["fingerprint"] != self.pipeline.fingerprint:
             return "input_fn has changed since the checkpoint"
         if notes.get("definition", self._definition) != self._definition:
@@ -102,6 +107,7 @@ class SavedIterator:
         return None
 
     def restore(self, notes: Mapping[str, Any], tensors: Mapping[str, tf.Tensor]) -> None:
+        """Restores the serialized state if it is usable, then skips to the saved batch count."""
         if self._is_fed:
             self._beginning = self._ask(0)
         saved = self._usable_state(notes, tensors)
@@ -120,7 +126,7 @@ class SavedIterator:
             )
 
     def start_again(self, error: tf.errors.OpError) -> None:
-        """After `error`, which its restored place may have caused. Raises that if it cannot."""
+        """Rewinds after an `error` that a stale state may have caused, or re-raises it."""
         raise_if_transient(error)
         if self._beginning is not None:
             self._wait_for(functools.partial(self._deserialize, self._beginning.state))
@@ -136,7 +142,7 @@ class SavedIterator:
     # Saving.
 
     def _ask(self, taken: int) -> _Saved | None:
-        """TensorFlow answers once the reads under way have ended, and cannot be told to stop."""
+        """Serializes on a thread, with a timeout: the op waits for pending reads to finish."""
         is_still_asking = self._asking is not None and not self._asking.done()
         if not self._has_state or self._is_too_large or is_still_asking or self._is_blocked():
             return None
@@ -145,7 +151,7 @@ class SavedIterator:
         return self._asking.result() if is_done else None
 
     def _is_blocked(self) -> bool:
-        """Asking then would also lock away the batches that are ready, until Python returned."""
+        """Whether a py_func is stuck. Serializing then would also block prefetched batches."""
         if self._calls_python and not self._blocked_calls & python_calls.running():
             self._blocked_calls = python_calls.blocked(MOST_PYTHON_SECS, self._others_calls)
         return bool(self._blocked_calls)
@@ -165,7 +171,7 @@ class SavedIterator:
             if size > MOST_STATE_BYTES:
                 self._note_too_large(size)
                 return None
-            is_exact = policy == _FAIL_ON_OTHER_STATE or not _draws_or_calls_python(self.pipeline)
+            is_exact = policy == _FAIL_ON_OTHER_STATE or not _has_rng_or_python_state(self.pipeline)
             return _Saved(state, taken, is_exact)
         return None
 
@@ -185,9 +191,9 @@ class SavedIterator:
 
     @functools.cached_property
     def _is_fed(self) -> bool:
-        """Whether only the program's hook knows how to initialise it."""
+        """Whether initialising it needs a feed or a choice that only the user's hook can make."""
         initializers = self.pipeline.initializers
-        ops = reading.needed_ops(initializers)
+        ops = graph_reader.needed_ops(initializers)
         return len(initializers) > 1 or any(op.type.startswith("Placeholder") for op in ops)
 
     def _usable_state(
@@ -203,12 +209,12 @@ class SavedIterator:
                 return None
             is_sure = self._files.vouches_for(self._names.every, before)
             self.is_on_trust = notes["on_trust"] or not is_sure
-        else:  # The first release noted no files.
+        else:  # The first release recorded no file stamps.
             self.is_on_trust = bool(self._names.every) or not self._names.has_all_streamed
         return _Saved(state, notes.get("earlier_batches", notes["batches"]), notes["exact"])
 
     def _skip(self, done: int, wanted: int) -> int:
-        """Returns how far it got."""
+        """Discards batches until `wanted` are consumed, or time runs out. Returns the count."""
         if done < wanted:
             logger.warning(
                 "The input's position could not be saved, so %s %d batches are being read again "
@@ -272,8 +278,8 @@ class SavedIterator:
         return background.start("input state", on_its_host)
 
 
-def _draws_or_calls_python(pipeline: Pipeline) -> bool:
-    """Of all that TensorFlow calls state, tables and assertions are the same on every run."""
+def _has_rng_or_python_state(pipeline: Pipeline) -> bool:
+    """Whether its functions have random ops or py_funcs, whose state cannot be serialized."""
     bodies = (body for node in pipeline.program.nodes for body in node.all_bodies())
     return any(
         node.is_stateful and ("seed2" in node.attrs or node.op.endswith("PyFunc"))

@@ -1,4 +1,4 @@
-"""A graph's iterators, and what builds their datasets."""
+"""Finds a graph's `tf.data` pipelines: each iterator, and the ops that build its dataset."""
 
 import dataclasses
 import functools
@@ -7,17 +7,19 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tpu_trainer.engine.program import reading
-from tpu_trainer.engine.program.model import Program, Ref
+from tpu_trainer.engine.ir import graph_reader
+from tpu_trainer.engine.ir.program import Program, Ref
 
-_STARTS = {"RangeDataset": 0, "SkipDataset": 1}  # The input that says where each one starts.
+# The index of the input that gives each one's start.
+_STARTS = {"RangeDataset": 0, "SkipDataset": 1}
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     iterator: Ref
     program: Program  # Without the placeholders and resources that it uses.
-    initializers: tuple[tf.Operation, ...] = ()  # `program` is the last one's. A one-shot has none.
+    # `program` is the dataset of the last initializer. A one-shot iterator has no initializers.
+    initializers: tuple[tf.Operation, ...] = ()
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -31,15 +33,16 @@ class Pipeline:
 
     @property
     def starts_from_the_global_step(self) -> bool:
-        """Whether it counts or skips from there, as ours do, and so finds its own place."""
+        """Whether it starts or skips by the global step, and so needs no saved position."""
         if not self.initializers:
             return False
         step = tf.compat.v1.train.get_global_step(self.initializers[-1].graph).handle
-        ops = reading.needed_ops(self.initializers[-1:])
+        ops = graph_reader.needed_ops(self.initializers[-1:])
         starts = [op.inputs[_STARTS[op.type]] for op in ops if op.type in _STARTS]
-        return any(each is step for op in reading.needed_ops(starts) for each in op.inputs)
+        return any(each is step for op in graph_reader.needed_ops(starts) for each in op.inputs)
 
     def has_op(self, start: str) -> bool:
+        """Whether the type of any of its ops begins with `start`."""
         return any(node.op.startswith(start) for node in self.program.walk())
 
 
@@ -47,19 +50,18 @@ def pipelines_of(graph: tf.Graph) -> list[Pipeline]:
     found: dict[str, Pipeline] = {}
     for op in graph.get_operations():
         if op.type == "OneShotIterator":
-            factory = reading.read_function(graph, op.get_attr("dataset_factory").name)
+            factory = graph_reader.read_function(graph, op.get_attr("dataset_factory").name)
             found[op.name] = Pipeline(Ref(op.name), factory)
-        elif op.type == "MakeIterator" and reading.is_resource_source(op.inputs[1].op):
-            name, program = op.inputs[1].op.name, _program_of(reading.needed_ops([op.inputs[0]]))
+        elif op.type == "MakeIterator" and graph_reader.is_resource_source(op.inputs[1].op):
+            name, program = (
+                op.inputs[1].op.name,
+                graph_reader.read_ops(graph_reader.needed_ops([op.inputs[0]])),
+            )
             earlier = found[name].initializers if name in found else ()
             found[name] = Pipeline(Ref(name), program, (*earlier, op))
     return list(found.values())
 
 
 def pipeline_of(ops: Iterable[tf.Operation]) -> Pipeline:
-    """For ops that no iterator reads yet."""
-    return Pipeline(Ref(""), _program_of(ops))
-
-
-def _program_of(ops: Iterable[tf.Operation]) -> Program:
-    return Program({}, [reading.read_op(op) for op in ops if op.type != "Placeholder"], [], [])
+    """A pipeline for dataset ops that have no iterator yet."""
+    return Pipeline(Ref(""), graph_reader.read_ops(ops))

@@ -1,4 +1,4 @@
-"""Runs a copy of part of a pipeline, to see what flows there, without moving the real iterator."""
+"""Runs a copy of part of a pipeline to inspect its elements, without advancing its iterator."""
 
 import contextlib
 import dataclasses
@@ -11,14 +11,14 @@ import tensorflow as tf
 from tpu_trainer.common import bucket_errors
 from tpu_trainer.common.errors import TransientError
 from tpu_trainer.engine.input_state.pipelines import Pipeline
-from tpu_trainer.engine.program import lifting, reading
-from tpu_trainer.engine.program.model import CONTROL_FLOW, Argument, Node, Program, Ref, make_node
+from tpu_trainer.engine.ir import function_writer, graph_reader
+from tpu_trainer.engine.ir.program import CONTROL_FLOW, Argument, Node, Program, Ref, make_node
 from tpu_trainer.engine.state import State
 
 SHUFFLES = ("ShuffleDataset", "ShuffleAndRepeatDataset")
-# A copy goes without these, which only change the order or the timing of elements.
+# Left out of a copy, since they change only the order or timing of elements.
 _BYPASSED = (*SHUFFLES, "RandomShuffle", "CacheDataset", "PrefetchDataset", "OptionsDataset")
-# After a shuffle these could pick any elements, so a copy keeps them all.
+# After a shuffle these could select any element, so a copy leaves them out too.
 _PICKERS = ("TakeDataset", "SkipDataset", "ShardDataset")
 _NEVER_COPIED = (
     "PyFunc", "EagerPyFunc", "GeneratorDataset", "Snapshot", "DataService", "Placeholder",
@@ -30,11 +30,11 @@ _ONLY_READ = CONTROL_FLOW | {
 
 
 class CannotProbeError(Exception):
-    """That part calls Python, has effects, needs a feed, or fails."""
+    """That part of the pipeline calls Python, has side effects, needs a feed, or fails."""
 
 
 class Probe:
-    """Use it with eager execution on."""
+    """Evaluates tensors and datasets of one pipeline. Use it with eager execution on."""
 
     def __init__(self, state: State, pipeline: Pipeline) -> None:
         self._state, self._pipeline = state, pipeline
@@ -54,7 +54,7 @@ class Probe:
     def dataset(
         self, nodes: Sequence[Node], ref: Ref, specs: Any, *, is_a_sample: bool = False
     ) -> Iterator[tf.data.Dataset]:
-        """The unshuffled dataset that `nodes` build. Only a sample may draw, or load images."""
+        """The unshuffled dataset at `ref`. Only a sample may run random ops or read images."""
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
@@ -70,7 +70,7 @@ class Probe:
             _check(node, is_a_sample, is_in_a_body=False)
         values = {each: self._argument(each, program) for each in free_inputs(program)}
         try:
-            lifted = lifting.lift(program, salt=uuid.uuid4().hex)
+            lifted = function_writer.lift(program, salt=uuid.uuid4().hex)
             with tf.device(self._state.host_of(self._pipeline.iterator)):
                 yield lifted.run(values)[0]
         except tf.errors.OpError as error:
@@ -84,7 +84,7 @@ class Probe:
         else:
             op = state.trace.graph.get_operation_by_name(ref.node)
             if op.type == "VarHandleOp":
-                variable = reading.variable_spec(op)
+                variable = graph_reader.variable_spec(op)
                 value = state.variable(variable).primary.handle
             elif "Table" in op.type:
                 value = state.resource(ref)
@@ -95,13 +95,13 @@ class Probe:
 
 
 def raise_if_transient(error: tf.errors.OpError) -> None:
-    """An outage says nothing about the data, so nothing is given up for one."""
+    """Re-raises a storage outage, which says nothing about the data or the saved position."""
     if isinstance(failure := bucket_errors.behind(error), TransientError):
         raise failure from None
 
 
 def needed(program: Program, known: Container[Ref] = ()) -> Program:
-    """What the results are computed from: no effects, no devices, and nothing `_BYPASSED`."""
+    """Prunes `program` to what its results need, without side effects, devices or `_BYPASSED`."""
     nodes: dict[str, Node] = {}
     shuffled: set[str] = set()
     for node in program.nodes:
@@ -134,7 +134,7 @@ def needed(program: Program, known: Container[Ref] = ()) -> Program:
 
 
 def free_inputs(program: Program) -> list[Ref]:
-    """The tensors that it uses, and none of its nodes makes."""
+    """The tensors that `program` uses but none of its nodes produces."""
     names = {node.name for node in program.nodes}
     refs = [*(ref for node in program.nodes for ref in node.inputs), *program.results]
     return [ref for ref in dict.fromkeys(refs) if ref.node not in names]

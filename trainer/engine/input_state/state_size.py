@@ -1,4 +1,4 @@
-"""How many bytes an iterator's state takes: estimated from its shuffles, or measured."""
+"""The size in bytes of an iterator's state: estimated from its shuffle buffers, or measured."""
 
 import itertools
 
@@ -6,21 +6,21 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_trainer.engine.input_state.probe import SHUFFLES, CannotProbeError, Probe
-from tpu_trainer.engine.program.model import Node, Program
+from tpu_trainer.engine.ir.program import Node, Program
 
-_BYTES_PER_KEY = 128  # The state names each tensor of each element.
+_BYTES_PER_KEY = 128  # The state stores a key for each tensor of each element.
 _FEW_ELEMENTS = 256  # A sample of these would cost as much as measuring them all.
 _MOST_SAMPLED, _MOST_SAMPLED_BYTES = 1024, 2**22
 
 
 def estimate(program: Program, probe: Probe, small_bytes: int) -> int:
-    """With every shuffle buffer full. It looks at no data to refine a figure that is small."""
+    """The size with every shuffle buffer full. Data is sampled only if it may be large."""
     shuffles = [node for node in program.nodes if node.op.startswith(SHUFFLES)]
     return sum(_buffer_bytes(program, probe, node, small_bytes) for node in shuffles)
 
 
 def measure(state: tf.Tensor) -> int:
-    """It makes a compressed copy. `serialize_tensor` would abort the process beyond 2 GB."""
+    """The compressed size of `state`. `serialize_tensor` would abort the process above 2 GB."""
     count = len(state)
     parts = tf.raw_ops.SerializeSparse(
         sparse_indices=np.arange(count, dtype=np.int64)[:, None],

@@ -4,7 +4,7 @@ from tpu_trainer.devices import Placement
 from tpu_trainer.engine.loops.interface import CompiledLoop, Counts, Limits, calling_thread
 from tpu_trainer.engine.loops.pipelined import PipelinedLoop
 from tpu_trainer.engine.loops.serial import SerialLoop
-from tpu_trainer.engine.planning import Plan
+from tpu_trainer.engine.plan import Plan
 
 __all__ = ["CompiledLoop", "Counts", "Limits", "calling_thread", "compile_loop"]
 

@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_trainer.devices import Placement
+from tpu_trainer.engine.loops.exchange import Values
 from tpu_trainer.engine.loops.interface import Counts, Limits
-from tpu_trainer.engine.loops.replicas import Values, restore_shapes
-from tpu_trainer.engine.planning import Plan
+from tpu_trainer.engine.loops.lockstep import restore_shapes
+from tpu_trainer.engine.plan import Plan
 from tpu_trainer.engine.workspace import ReplicatedVariable
 
 
@@ -22,7 +23,7 @@ def bind(plan: Plan, externals: Sequence[tf.Tensor]) -> Values:
 
 
 class NextBatch:
-    """Asks every source for a batch. Make a step with them only if all `are_there`.
+    """Requests a batch from every iterator. Run a step on them only if `are_there` is true.
 
     A plain `get_next` that fails would still let the ops that need no batch run, the global
     step's increment among them.
@@ -51,11 +52,11 @@ class NextBatch:
 
 
 def prepare_batches(placement: Placement, plan: Plan, values: Values) -> list[tf.Operation]:
-    """Adds to `values` what the plan scatters. Returns the ops that the replicas must follow."""
+    """Adds the per-replica batches to `values`. Returns the ops that the replicas must follow."""
     if plan.input is None:
         return []
     values |= _primary_handles(plan)
-    # A call that has a device would send every host's batches through that one.
+    # With a device set, every host's batches would be routed through that device.
     with tf.device(placement.host if len(placement.hosts) == 1 else None):
         call = plan.input.add_call(values)
     restore_shapes(values, plan.input.outputs, dict(plan.shapes))
@@ -77,9 +78,10 @@ def finish_step(
     values |= _primary_handles(plan)
     with tf.device(placement.host):
         own = [tf.concat([each[ref] for each in replicas], 0) for _, ref in plan.gathered]
-        joined = placement.workers.concatenate(own)
+        joined = placement.workers.all_gather(own)
         values.update(zip((ref for ref, _ in plan.gathered), joined, strict=True))
-        # Alone in its block, since TensorFlow drops the edges if an input was made in the same one.
+        # Keep this alone in the block: TensorFlow drops control dependencies for an op if one of
+        # its inputs was created in the same block.
         with tf.control_dependencies(ends):
             return [*ends, plan.host.add_call(values)]
 
@@ -87,7 +89,7 @@ def finish_step(
 def may_go_on(
     plan: Plan, limits: Limits, iterations: tf.Tensor, secs: tf.Tensor, stopped: tf.Tensor
 ) -> tf.Tensor:
-    """Whether all but the global step allows another iteration."""
+    """Whether every limit except the global step allows another iteration."""
     in_time = tf.cast(secs * 1000, tf.int64) <= limits.milliseconds
     is_wanted = tf.equal(read(plan.interrupted), 0)
     return (iterations < limits.iterations) & in_time & is_wanted & ~stopped
@@ -98,11 +100,12 @@ def stack_counts(counts: Counts) -> tf.Tensor:
 
 
 def now(placement: Placement, plan: Plan, *after: Any) -> tf.Tensor:
-    """In seconds."""
+    """A timestamp in seconds, taken once `after` have run."""
     with tf.device(placement.host), tf.control_dependencies(after):
         if not plan.is_deterministic:
             return tf.timestamp()
-        # TensorFlow then refuses to tell the time. With no Python to ask, loops run to their end.
+        # Op determinism forbids `tf.timestamp`. A remote host cannot call Python either, so there
+        # loops have no deadline.
         if placement.is_remote:
             return tf.zeros([], tf.float64)
         return tf.ensure_shape(tf.numpy_function(time.time, [], tf.float64), [])
@@ -113,7 +116,7 @@ def read(counter: ReplicatedVariable) -> tf.Tensor:
 
 
 def blank(dtype: tf.DType) -> tf.Tensor:
-    """Holds the place of a tensor that is not there yet."""
+    """A dummy value for a loop variable that has not been computed yet."""
     return tf.raw_ops.OptionalNone() if dtype == tf.variant else tf.zeros([], dtype)
 
 

@@ -1,8 +1,8 @@
-"""Reads a step's batches on the hosts while the devices run the step before.
+"""The infeed: reads the next step's batches on the hosts while the devices run the current step.
 
-It is a function of its own, on a thread of its own. An error cancels everything in its function,
-and a damaged record must not leave a step half done. It reads only on request, and the loop asks
-only for batches that it will step on, so between calls the input is exactly where the steps are.
+It is a separate function on its own thread, because an error cancels everything in its function,
+and a corrupt record must not leave a step half done. It reads only on request, and the loop
+requests only batches that it will use, so between calls nothing is prefetched.
 """
 
 import uuid
@@ -15,18 +15,18 @@ import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
 from tpu_trainer.devices import Placement
+from tpu_trainer.engine.ir.program import Ref
 from tpu_trainer.engine.loops import host
+from tpu_trainer.engine.loops.exchange import Values
 from tpu_trainer.engine.loops.interface import calling_thread
-from tpu_trainer.engine.loops.replicas import Values
-from tpu_trainer.engine.planning import Plan
-from tpu_trainer.engine.program.model import Ref
+from tpu_trainer.engine.plan import Plan
 
 
 class Delivery(NamedTuple):
-    """The input for one step. Without a batch, its tensors only hold their places."""
+    """The input for one step. If `has_batch` is false, its tensors are dummies."""
 
     has_batch: tf.Tensor
-    replicas: list[Values]  # Under the model's names.
+    replicas: list[Values]  # Keyed by the model's placeholders.
     for_host: Values  # What the host's part of the step needs of the input.
 
 
@@ -34,8 +34,8 @@ class _Slot(NamedTuple):
     """One tensor of a delivery."""
 
     replica: int | None  # None if it is for the host.
-    name: Ref  # What its receiver calls it.
-    source: Ref  # What the input calls it.
+    name: Ref  # Its name in the model, or in the host's part of the step.
+    source: Ref  # Its name in the input pipeline.
     dtype: tf.DType
 
 
@@ -54,7 +54,7 @@ class Infeed:
         weakref.finalize(self, self._thread.close)
 
     def start(self, externals: Sequence[tf.Tensor]) -> Future[None]:
-        """Answers requests until `stop`. After an error, it answers that there is no batch."""
+        """Serves requests until `stop`. After an error it delivers "no batch"."""
 
         def serve() -> None:
             with tf_internals.eager(), tf.device(self._placement.host):
@@ -62,7 +62,8 @@ class Infeed:
                     self._function(*externals)
                 except BaseException:
                     self.deliver_nothing()
-                    self._requests.get()  # The `stop` that follows would end the next call.
+                    # Consume the coming `stop`, or it would end the next call.
+                    self._requests.get()
                     raise
 
         return self._thread.submit(serve)
@@ -129,7 +130,7 @@ class Infeed:
 
 
 class _Queue:
-    """Holds rows of tensors of any shape, in a host's memory."""
+    """A FIFO queue of tensor tuples of any shape, in a host's memory."""
 
     def __init__(self, device: str, dtypes: list[tf.DType]) -> None:
         self._device, self._dtypes = device, dtypes

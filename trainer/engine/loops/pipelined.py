@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tpu_trainer.devices import Placement
+from tpu_trainer.engine.ir.program import Ref
 from tpu_trainer.engine.loops import host
+from tpu_trainer.engine.loops.exchange import Values
 from tpu_trainer.engine.loops.infeed import Delivery, Infeed
 from tpu_trainer.engine.loops.interface import LIMITS, Counts, Limits
-from tpu_trainer.engine.loops.replicas import CLOCK, Values, run_replicas
-from tpu_trainer.engine.planning import Plan
-from tpu_trainer.engine.program.model import Ref
+from tpu_trainer.engine.loops.lockstep import on_device
+from tpu_trainer.engine.loops.replicas import CLOCK, run_replicas
+from tpu_trainer.engine.plan import Plan
 
 _DRAIN_SECS = 10.0  # How long the last step may take to end, once we have given up on its input.
-_HOST_ONLY = (tf.string, tf.variant)
 
 
 class PipelinedLoop:
@@ -34,7 +35,7 @@ class PipelinedLoop:
         self._infeed = Infeed(placement, plan)
         loop = tf.function(_Pipeline(placement, plan, self._infeed).loop, autograph=False)
         self._function = loop.get_concrete_function(LIMITS, *host.signature(plan))
-        # Of the last call: whether its steps came to a clean end, and the infeed's outcome.
+        # For the last call: whether its steps ended cleanly, and the infeed's result.
         self._drained: concurrent.futures.Future[bool] = concurrent.futures.Future()
         self._feeding: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._has_given_up = False
@@ -134,7 +135,7 @@ class _Pipeline:
             return host.stack_counts(counts), [watched[each.ref] for each in plan.watched]
 
     def _sure_iterations(self, limits: Limits, global_step: tf.Tensor) -> tf.Tensor:
-        """As many as must run before the global step can reach its limit. The caller may go on."""
+        """The iterations that cannot overshoot `last_step`. The caller runs any remainder."""
         steps, stride = limits.last_step - global_step, self._overlap.stride
         if stride == 0:
             return tf.where(steps > 0, limits.iterations, tf.zeros_like(steps))
@@ -182,14 +183,14 @@ class _Pipeline:
 
         with tf.device(placement.host):
             iterations = now.iterations + 1
-            # A step that stops the loop is seen late. Up to two more run, and are not finished.
+            # `stop_if` is seen late: up to two more steps run, without their host part.
             is_wanted = host.may_go_on(
                 plan, self._limits, iterations, now.secs, now.finished.stopped
             )
         next_input, input_ended = self._fetch_if(is_wanted)
 
         fetched = host.now(placement, plan, next_input.has_batch)
-        # On hardware an op ends once it is enqueued, and what takes time is copying results out.
+        # On hardware an op returns once it is enqueued, so time the copy of its results instead.
         stepped = host.now(placement, plan, finished.clock, outputs[0][CLOCK])
         with tf.device(placement.host):
             return _Progress(
@@ -204,7 +205,7 @@ class _Pipeline:
             )
 
     def _fetch_if(self, is_wanted: tf.Tensor) -> tuple[Delivery, tf.Tensor]:
-        """Returns the next step's input, and whether one was wanted in vain."""
+        """Returns the next step's input, and whether the input has ended."""
         placement = self._placement
 
         def fetch() -> Delivery:
@@ -212,7 +213,7 @@ class _Pipeline:
             if placement.workers.count == 1:
                 return delivery
             # A worker that has no batch, or has stopped, ends the loop for all.
-            return delivery._replace(has_batch=placement.workers.all_agree(delivery.has_batch))
+            return delivery._replace(has_batch=placement.workers.logical_and(delivery.has_batch))
 
         delivery = tf.cond(tf.reshape(is_wanted, []), fetch, self._infeed.nothing)
         with tf.device(placement.host):
@@ -253,11 +254,6 @@ class _Pipeline:
 
     def _on_devices(self, replicas: list[Values]) -> list[Values]:
         return [
-            {ref: self._on_device(replica, tensor) for ref, tensor in values.items()}
+            {ref: on_device(self._placement, replica, tensor) for ref, tensor in values.items()}
             for replica, values in enumerate(replicas)
         ]
-
-    def _on_device(self, replica: int, tensor: tf.Tensor) -> tf.Tensor:
-        place = self._placement.host_of if tensor.dtype in _HOST_ONLY else self._placement.device_of
-        with tf.device(place(replica)):
-            return tf.identity(tensor)

@@ -1,17 +1,18 @@
-"""Runs a plan's stages on every replica, with the strategy's sums between them."""
+"""Runs a plan's step on every replica: under `TPUStrategy`, or elsewhere stage by stage."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tpu_trainer.devices import Placement, all_reduce
-from tpu_trainer.engine.passes import randomness
-from tpu_trainer.engine.passes.staging import Sum
-from tpu_trainer.engine.planning import Plan
-from tpu_trainer.engine.program.model import Ref
-
-Values = dict[Ref, tf.Tensor]
+from tpu_trainer.common import tf_internals
+from tpu_trainer.devices import Placement
+from tpu_trainer.engine.ir.program import Ref
+from tpu_trainer.engine.loops.exchange import Values, gather_from_workers
+from tpu_trainer.engine.loops.lockstep import Lockstep, restore_shapes
+from tpu_trainer.engine.passes import stateless_rng
+from tpu_trainer.engine.passes.replica_id import REPLICA_ID
+from tpu_trainer.engine.plan import Plan
 
 # An int64[2]: the global step, and the number of earlier runs at that step.
 CLOCK = Ref("<clock>")
@@ -28,51 +29,9 @@ def run_replicas(
 
     `inputs` has each replica's batch and `CLOCK`. If that is wanted, it is as of after the step.
     """
-    strategy, slots = placement.strategy, range(placement.replicas_per_device)
     shared = {ref: externals[ref] for ref, _ in plan.externals}
-    used = {ref for stage in plan.stages for ref in stage.function.inputs}
-    names, shapes = list(inputs[0]), dict(plan.shapes)
-
-    def inputs_for_device(context: tf.distribute.experimental.ValueContext) -> list[list[Any]]:
-        first = context.replica_id_in_sync_group * len(slots)
-        return [[inputs[first + slot][name] for name in names] for slot in slots]
-
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def on_device(given: list[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
-        context = tf.distribute.get_replica_context()
-        first = placement.workers.index * placement.local_replicas
-        numbers = [context.replica_id_in_sync_group * len(slots) + first + slot for slot in slots]
-        replicas = []
-        for slot, tensors in enumerate(given):
-            values = shared | dict(zip(names, tensors, strict=True))
-            values |= {ref: v.handle_in_replica(slot) for ref, v in plan.variables if ref in used}
-            if randomness.POSITION in used:
-                global_step, repeats = tf.unstack(values[CLOCK], 2)
-                values[randomness.POSITION] = randomness.position(
-                    global_step, repeats, numbers[slot], placement.replicas
-                )
-            replicas.append(values)
-
-        previous: list[list[Any]] = [[values[CLOCK]] for values in replicas]
-        for stage in plan.stages:
-            for slot, values in enumerate(replicas):
-                with tf.control_dependencies(previous[slot]):
-                    previous[slot] = [stage.function.add_call(values)]
-                restore_shapes(values, stage.function.outputs, shapes)
-            if stage.sums:
-                _add_up(placement, stage.sums, replicas, numbers)
-        for slot, values in enumerate(replicas if CLOCK in wanted else ()):
-            handle = plan.global_step.handle_in_replica(slot)
-            with tf.control_dependencies(previous[slot]):
-                global_step = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
-            values[CLOCK] = tf.stack(tick(tf.unstack(values[CLOCK], 2), global_step))
-        return [[values[ref] for ref in wanted] for values in replicas]
-
-    distributed = strategy.experimental_distribute_values_from_function(inputs_for_device)
-    by_device = strategy.experimental_local_results(strategy.run(on_device, (distributed,)))
-    # The strategy returns just one of the devices' results if they are all the same tensors.
-    by_device *= len(placement.devices) // len(by_device)
-    return [dict(zip(wanted, values, strict=True)) for device in by_device for values in device]
+    run = _on_a_tpu if placement.is_tpu else _in_stages
+    return run(placement, plan, [shared | own for own in inputs], wanted)
 
 
 def tick(clock: Sequence[tf.Tensor], global_step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -81,39 +40,101 @@ def tick(clock: Sequence[tf.Tensor], global_step: tf.Tensor) -> tuple[tf.Tensor,
     return global_step, (repeats + 1) * tf.cast(tf.equal(before, global_step), tf.int64)
 
 
-def restore_shapes(
-    values: Values, refs: Sequence[Ref], shapes: Mapping[Ref, tf.TensorSpec]
-) -> None:
-    """A call's outputs have no static shape, which a TPU and NCCL both want."""
-    for ref in refs:
-        if ref in shapes:
-            values[ref].set_shape(shapes[ref].shape)
+def _on_a_tpu(
+    placement: Placement, plan: Plan, replicas: Sequence[Values], wanted: Sequence[Ref]
+) -> list[Values]:
+    strategy, function = placement.strategy, plan.model.stages[0].each
+    assert function is not None
+    names = [CLOCK, *(ref for ref, _ in plan.scattered)]
+
+    shapes = {ref: replicas[0][ref].shape for ref, _ in plan.partitioned}
+    for replica, values in enumerate(replicas):
+        with tf.device(placement.host_of(replica)):
+            values |= {ref: _padded(values[ref], dims) for ref, dims in plan.partitioned}
+
+    def inputs_of(context: tf.distribute.experimental.ValueContext) -> list[tf.Tensor]:
+        return [replicas[context.replica_id_in_sync_group][name] for name in names]
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def on_replica(given: list[tf.Tensor]) -> list[tf.Tensor]:
+        values = replicas[0] | dict(zip(names, given, strict=True))
+        for ref, dims in plan.partitioned:
+            tiled = tf_internals.split_over_cores(values[ref], dims)
+            values[ref] = tf.slice(tiled, [0] * len(dims), shapes[ref])
+        values |= {ref: v.handle_on_a_tpu for ref, v in plan.variables if ref in function.inputs}
+        number = tf.distribute.get_replica_context().replica_id_in_sync_group
+        _add_identity(placement, plan, values, number)
+        with tf.control_dependencies([values[CLOCK]]):
+            call = function.add_call(values)
+        restore_shapes(values, function.outputs, dict(plan.shapes))
+        if CLOCK in wanted:
+            _advance_clock(values, plan.global_step.handle_on_a_tpu, after=[call])
+        return [values[ref] for ref in wanted]
+
+    distributed = strategy.experimental_distribute_values_from_function(inputs_of)
+    results = strategy.run(on_replica, (distributed,))
+    by_replica = strategy.experimental_local_results(results)
+    # The strategy returns just one replica's results if they are all the same tensors.
+    by_replica *= len(replicas) // len(by_replica)
+    return [dict(zip(wanted, own, strict=True)) for own in by_replica]
 
 
-def _add_up(
-    placement: Placement, sums: Sequence[Sum], replicas: list[Values], numbers: list[tf.Tensor]
-) -> None:
-    """Adds within this device, then across devices and workers. Each replica gets its totals."""
-    partial = [
-        tf.add_n([_share(each, values, n) for values, n in zip(replicas, numbers, strict=True)])
-        for each in sums
-    ]
-    totals = all_reduce(placement, partial)
-    for each, total in zip(sums, totals, strict=True):
-        for values, number in zip(replicas, numbers, strict=True):
-            values[each.total] = total if len(each.groups) == 1 else total[_group(each, number)]
+def _padded(tensor: tf.Tensor, parts: Sequence[int]) -> tf.Tensor:
+    """TensorFlow cuts an input only into equal tiles, and only if an op states its shape."""
+    tensor = tf.ensure_shape(tensor, tensor.shape)
+    padding = [(0, -size % count) for size, count in zip(tensor.shape, parts, strict=True)]
+    return tf.pad(tensor, padding) if any(after for _, after in padding) else tensor
 
 
-def _share(each: Sum, values: Values, replica: tf.Tensor) -> tf.Tensor:
-    """A replica's value; with several groups, in its group's row of a table of zeros."""
-    value = values[each.value]
-    if len(each.groups) == 1:
-        return value
-    rows = range(len(each.groups))
-    group = _group(each, replica)
-    return tf.stack([tf.where(tf.equal(group, row), value, tf.zeros_like(value)) for row in rows])
+def _in_stages(
+    placement: Placement, plan: Plan, replicas: Sequence[Values], wanted: Sequence[Ref]
+) -> list[Values]:
+    used = set(plan.model.arguments)
+    for replica, values in enumerate(replicas):
+        with tf.device(placement.device_of(replica)):
+            values |= {ref: plan.handle(v, replica) for ref, v in plan.variables if ref in used}
+            _add_identity(placement, plan, values, placement.first_replica + replica)
+    lockstep = Lockstep(placement, [], dict(plan.shapes))
+    for device, ends in enumerate(lockstep.ends):
+        ends.append(replicas[device * placement.replicas_per_device][CLOCK])
+    lockstep.run(plan.model, replicas)
+    _update_mirrors(placement, plan, after=lockstep.all_ends)
+    for replica, values in enumerate(replicas if CLOCK in wanted else ()):
+        with tf.device(placement.device_of(replica)):
+            ends = lockstep.ends[replica // placement.replicas_per_device]
+            _advance_clock(values, plan.handle(plan.global_step, replica), ends)
+    return [{ref: values[ref] for ref in wanted} for values in replicas]
 
 
-def _group(each: Sum, replica: tf.Tensor) -> tf.Tensor:
-    group_of = {member: index for index, group in enumerate(each.groups) for member in group}
-    return tf.gather([group_of[member] for member in sorted(group_of)], replica)
+def _add_identity(placement: Placement, plan: Plan, values: Values, number: Any) -> None:
+    """Adds the arguments that say which replica this is, if the step takes them."""
+    if REPLICA_ID in plan.model.arguments:
+        values[REPLICA_ID] = tf.cast(number, tf.int32)
+    if stateless_rng.POSITION in plan.model.arguments:
+        global_step, repeats = tf.unstack(values[CLOCK], 2)
+        values[stateless_rng.POSITION] = stateless_rng.position(
+            global_step, repeats, number, placement.replicas
+        )
+
+
+def _advance_clock(values: Values, global_step_handle: tf.Tensor, after: Sequence[Any]) -> None:
+    with tf.control_dependencies(after):
+        global_step = tf.raw_ops.ReadVariableOp(resource=global_step_handle, dtype=tf.int64)
+    values[CLOCK] = tf.stack(tick(tf.unstack(values[CLOCK], 2), global_step))
+
+
+def _update_mirrors(placement: Placement, plan: Plan, after: Sequence[Any]) -> None:
+    """Sends the per-replica variables to the other workers.
+
+    It is done at every step because the chief saves alone, whenever it likes.
+    """
+    own = []
+    for variable, _ in plan.mirrors:
+        handles = [plan.handle(variable, n) for n in range(placement.local_replicas)]
+        dtype = variable.spec.dtype
+        with tf.control_dependencies(after):
+            own.append([tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h in handles])
+    gathered = gather_from_workers(placement, own, after)
+    for (_, mirrors), values in zip(plan.mirrors, gathered, strict=True):
+        for replica, mirror in mirrors:
+            mirror.primary.assign(values[replica], read_value=False)

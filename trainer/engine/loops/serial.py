@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from tpu_trainer.devices import Placement
 from tpu_trainer.engine.loops import host
+from tpu_trainer.engine.loops.exchange import Values
 from tpu_trainer.engine.loops.interface import LIMITS, Counts, Limits
-from tpu_trainer.engine.loops.replicas import CLOCK, Values, run_replicas, tick
+from tpu_trainer.engine.loops.replicas import CLOCK, run_replicas, tick
 from tpu_trainer.engine.loops.unthreaded import unthreaded
-from tpu_trainer.engine.planning import Plan
+from tpu_trainer.engine.plan import Plan
 
 
 class SerialLoop:
@@ -24,7 +25,7 @@ class SerialLoop:
         self._plan = plan
         loop = tf.function(functools.partial(_loop, placement, plan), autograph=False)
         self._function = loop.get_concrete_function(LIMITS, *host.signature(plan))
-        # A dataset would take the error that ends such input for its own end.
+        # `unthreaded` runs inside a dataset, which would mistake OutOfRangeError for its own end.
         if plan.tuning.unthreaded and not plan.may_run_out:
             self._function = unthreaded(self._function, placement.host)
 
@@ -35,7 +36,7 @@ class SerialLoop:
         return bool(self._plan.awaits_input.read_count())
 
     def give_up(self) -> None:
-        """It only ever waits for input between two steps."""
+        """Does nothing: this loop waits for input only between steps."""
 
 
 class _Progress(NamedTuple):
@@ -99,7 +100,7 @@ def _pull_and_step(placement: Placement, plan: Plan, values: Values, now: _Progr
         has_batches = tf.identity(batch.are_there)
         now = now._replace(input_secs=now.input_secs + (answered - asked))
         if workers.count > 1:  # One that has no batch, or has stopped, ends the loop for all.
-            has_batches = workers.all_agree(has_batches)
+            has_batches = workers.logical_and(has_batches)
 
     def step() -> _Progress:
         batch.unpack(values)

@@ -1,7 +1,8 @@
-"""Runs a function with each of its ops on one thread.
+"""Runs a function with intra-op parallelism turned off.
 
-Sharing a small op among threads costs more than it saves. TensorFlow sizes that pool once for the
-process, and only `tf.data` can cap it for one function, so the function runs as a dataset's `map`.
+Splitting a small op across threads costs more than it saves. TensorFlow sizes the intra-op pool
+once per process, and only `tf.data` can cap it for one function, so the function runs as a
+dataset's `map`.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 
 def unthreaded(function: tf.types.experimental.ConcreteFunction, device: str) -> Callable[..., Any]:
-    """`function` takes tensors. It is set up once, so its arguments arrive through a variable."""
+    """Wraps `function`. The dataset is built once, so arguments are passed through a variable."""
     specs = function.structured_input_signature[0]
     outputs = function.structured_outputs
 
@@ -41,7 +42,7 @@ def unthreaded(function: tf.types.experimental.ConcreteFunction, device: str) ->
         post(tf.raw_ops.OptionalFromValue(components=arguments))
         try:
             return tf.nest.pack_sequence_as(outputs, calls.get_next())
-        finally:  # Or the session's iterators would outlive it.
+        finally:  # Drop the arguments, or the session's iterators would outlive it.
             post(nothing)
 
     return call

@@ -1,1 +1,1 @@
-"""Rewrites of a `Program`, each with one purpose."""
+"""Compiler passes over a `Program`. `pipeline.py` has the order in which they run."""

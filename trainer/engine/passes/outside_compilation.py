@@ -1,7 +1,7 @@
-"""Marks the nodes of a TPU's program that its host must run.
+"""Marks the nodes of a TPU program that must run on the host (outside compilation).
 
-TensorFlow's default TPU passes move nothing by themselves. They take the nodes that have a
-cluster's name, and turn each cluster into one exchange with the host.
+TensorFlow's default TPU passes move nothing to the host by themselves. They take the nodes that
+have a cluster name, and turn each cluster into one round trip to the host.
 """
 
 import itertools
@@ -9,24 +9,24 @@ from collections.abc import Callable, Collection, Iterator
 
 import tensorflow as tf
 
-from tpu_trainer.engine.program.building import Builder
-from tpu_trainer.engine.program.model import CONTROL_FLOW, AttrValue, Node, Program
+from tpu_trainer.engine.ir.builder import Builder
+from tpu_trainer.engine.ir.program import CONTROL_FLOW, AttrValue, Node, Program
 
 MARK = "_xla_outside_compilation"
 
-# Takes the name of a function, or None for the graph. Gives the nodes that asked for the host.
+# Maps a function's name, or None for the graph, to the nodes created under `outside_compilation`.
 Requests = Callable[[str | None], Collection[str]]
 
 
 def mark(program: Program, requests: Requests) -> None:
-    """Marks what asked to be, and lookups, summaries and prints, in an ordered program."""
+    """Marks the requested nodes, and all lookups, summaries and prints, in an ordered program."""
     _mark(program, None, requests, itertools.count())
 
 
 def _mark(program: Program, name: str | None, requests: Requests, scopes: Iterator[int]) -> None:
     on_host, scope = _choose(program, requests(name)), next(scopes)
     _anchor_sources(program, on_host)
-    # A cluster is one exchange, so nodes with the TPU's work between them need two.
+    # A cluster is one round trip, so host nodes with TPU work between them need separate clusters.
     exchanges: dict[str, int] = {}
     for node in program.nodes:
         moves = node.name in on_host
@@ -53,7 +53,7 @@ def _choose(program: Program, asked: Collection[str]) -> set[str]:
 
 
 def _anchor_sources(program: Program, on_host: set[str]) -> None:
-    """A host's node with no input would be left outside our loop, so it waits for the TPU."""
+    """Gives input-less host nodes a dependency on the TPU, or they would land outside the loop."""
     sources = [node for node in program.nodes if node.name in on_host and not node.inputs]
     if sources:
         nodes = Builder("outside_compilation_anchor")
@@ -69,7 +69,7 @@ def _needs_the_host(node: Node) -> bool:
 
 
 def _can_move(node: Node) -> bool:
-    """Variables are on the TPU. So are constant numbers, which XLA may need for a shape."""
+    """Variable ops stay on the TPU. So do numeric constants, which XLA may need for shapes."""
     if node.op == "Const":
         return node.outputs == [tf.string]
     inner = (each for body in node.all_bodies() for each in body.walk())

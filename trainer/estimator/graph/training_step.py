@@ -8,10 +8,10 @@ import tensorflow.compat.v1 as v1
 from tpu_trainer.common import tf_internals
 from tpu_trainer.common.errors import TpuRuleError
 from tpu_trainer.common.log import logger, some_of
-from tpu_trainer.engine import is_a_sum, needed_ops, written_variables
-from tpu_trainer.engine.failures import users_line
-from tpu_trainer.estimator.graph.building import ModelGraph
-from tpu_trainer.estimator.graph.distributing import TracingStrategy
+from tpu_trainer.engine import is_collective, needed_ops, written_variables
+from tpu_trainer.engine.source_lines import users_line
+from tpu_trainer.estimator.graph.distribute import TracingStrategy
+from tpu_trainer.estimator.graph.model_graph import ModelGraph
 
 
 def complete_training_step(graph: ModelGraph) -> bool:
@@ -27,9 +27,10 @@ def complete_training_step(graph: ModelGraph) -> bool:
 
     loss = graph.combined_loss()
     step.reports, step.is_training = [loss], True
-    step.stop_if = tf.math.is_nan(tf.cast(loss, tf.float32))
+    # Without the `abs`, Grappler would swap a loss's `tf.Print` with `is_nan`, and print twice.
+    step.stop_if = tf.math.is_nan(tf.abs(tf.cast(loss, tf.float32)))
 
-    if graph.layout.replicas > 1:
+    if graph.replication.replicas > 1:
         _check_replicas_agree(graph)
     forgotten = trace.forgotten_layer_updates(
         [*step.replica_ops, *step.host_ops, graph.spec.loss.op]
@@ -42,14 +43,14 @@ def complete_training_step(graph: ModelGraph) -> bool:
             ", ".join(forgotten),
         )
     if graph.strategy:
-        _add_exchanges(graph, graph.strategy)
+        _add_collectives(graph, graph.strategy)
     _warn_of_lost_summaries(graph)
     return advances
 
 
-def _add_exchanges(graph: ModelGraph, strategy: TracingStrategy) -> None:
-    """A sum that only a hook wants runs in every step, since only the chief may have that hook."""
-    graph.run_on_replicas(filter(_may_be_fetched, strategy.collectives.sums))
+def _add_collectives(graph: ModelGraph, strategy: TracingStrategy) -> None:
+    """Runs every all-reduce in every step, since one that a chief-only hook fetched would hang."""
+    graph.run_on_replicas(filter(_may_be_fetched, strategy.collectives.all_reduces))
     step_ops = needed_ops([*graph.step.replica_ops, graph.spec.loss])
     before, after = strategy.synchronize(written_variables(step_ops))
     graph.trace.first_ops += [op.name for op in before]
@@ -77,21 +78,23 @@ def _warn_of_lost_summaries(graph: ModelGraph) -> None:
 
 
 def _check_replicas_agree(graph: ModelGraph) -> None:
-    if any(map(is_a_sum, needed_ops(graph.step.replica_ops))) and not _updates_apart(graph):
+    if graph.trace.per_replica.slices:  # Its replicas are meant to differ.
+        return
+    if any(map(is_collective, needed_ops(graph.step.replica_ops))) and not _updates_apart(graph):
         return
     remedy = (
         "Wrap the optimizer in CrossShardOptimizer."
-        if graph.layout.use_tpu
+        if graph.replication.use_tpu
         else "Under train_distribute, update weights through an optimizer's own apply_gradients."
     )
     raise TpuRuleError(
-        f"A training step on {graph.layout.replicas} replicas must sum its gradients across them, "
-        f"or each would train its own model; this one sums nothing. {remedy}"
+        f"A training step on {graph.replication.replicas} replicas must sum its gradients across "
+        f"them, or each would train its own model; this one sums nothing. {remedy}"
     )
 
 
 def _updates_apart(graph: ModelGraph) -> bool:
-    """Whether no weight's update comes from a sum. A strategy also sums for moving averages."""
+    """Whether no weight update depends on an all-reduce. Those of moving averages do not count."""
     if graph.strategy is None:
         return False
     weights = {each.op.name for each in v1.trainable_variables()}
@@ -108,4 +111,4 @@ def _updates_apart(graph: ModelGraph) -> bool:
         fresh = set(earlier) - sources
         sources |= fresh
         pending += fresh
-    return bool(updates) and not any(map(is_a_sum, sources))
+    return bool(updates) and not any(map(is_collective, sources))

@@ -1,1 +1,1 @@
-"""Drives the engine: everything that touches the disk, the clock or a hook, between loops."""
+"""Drives the engine, and does what happens between loops: hooks, checkpoints and logging."""

@@ -1,4 +1,4 @@
-"""Writes what TensorBoard shows."""
+"""Reads and writes TensorBoard event files."""
 
 import contextlib
 import itertools
@@ -16,9 +16,9 @@ from google.protobuf.message import DecodeError
 
 from tpu_trainer.common import batch_writer, ownership, storage, tf_internals
 from tpu_trainer.common.log import logger
-from tpu_trainer.devices.workers import joined
+from tpu_trainer.devices import joined
 
-# In a bucket, a file that has grown to this is left alone, and the next is begun.
+# In a bucket each flush uploads the whole file, so a new one is started at this size.
 _MOST_BYTES_TO_UPLOAD_AGAIN = 2**22
 _file_numbers = itertools.count()
 
@@ -36,9 +36,9 @@ def read_scalars(pattern: str) -> dict[int, dict[str, float]]:
 
 
 class EventWriter:
-    """Writes events to one folder, from a thread. Only the chief's writes anything.
+    """Writes events to one folder from a background thread, on the chief only.
 
-    They are all there after `batch_writer.flush_all`, with which every call of an estimator ends.
+    They are complete after `batch_writer.flush_all`, which ends every call of an estimator.
     """
 
     def __init__(self, folder: str) -> None:
@@ -64,19 +64,26 @@ class EventWriter:
                 summary.value.add(tag=tag, simple_value=float(value))
         self.write_serialized(step, summary.SerializeToString())
 
+    def write_text(self, step: int, tag: str, text: str) -> None:
+        summary = v1.Summary()
+        entry = summary.value.add(tag=tag, tensor=tf.make_tensor_proto(os.fsencode(text)))
+        entry.metadata.plugin_data.plugin_name = "text"
+        self.write_serialized(step, summary.SerializeToString())
+
     def write_serialized(self, step: int, summary: bytes) -> None:
         if joined().is_chief:
             parsed = v1.Summary.FromString(summary)
             self._events.add(v1.Event(wall_time=time.time(), step=step, summary=parsed))
 
     def write_graph(self, graph: tf.Graph) -> None:
-        """Writes the graph as an event and as `graph.pbtxt`, once while it stays: it is slow."""
+        """Writes the graph as an event and as `graph.pbtxt`. That is slow, so it is done once."""
         if not joined().is_chief or (self._has_graph and storage.exists(self._graph_path)):
             return
         self._has_graph = True
         graph_def = graph.as_graph_def()
         self._events.add(v1.Event(wall_time=time.time(), graph_def=graph_def.SerializeToString()))
-        # Another thread would hold the GIL as long, and keep the memory in an arena of its own.
+        # Serialize here: another thread would hold the GIL just as long, and keep the memory in its
+        # own malloc arena.
         self._graphs.add(str(graph_def).encode())
 
 
@@ -86,7 +93,7 @@ def _write_graph(path: str, text: bytes) -> None:
 
 
 class _EventFile:
-    """TensorFlow's own writer uploads as it opens, and then asks after its file at every flush."""
+    """Replaces TensorFlow's writer, which makes extra bucket requests at opening and each flush."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -113,7 +120,7 @@ class _EventFile:
 
 
 def _as_records(events: Sequence[v1.Event]) -> bytes:
-    """TensorFlow has the checksum that a record needs, but writes records only to a new file."""
+    """Encodes events as TFRecords in a temporary file, since `TFRecordWriter` cannot append."""
     with tempfile.NamedTemporaryFile() as file:
         with tf.io.TFRecordWriter(file.name) as writer:
             for event in events:

@@ -17,28 +17,62 @@ from tpu_trainer.estimator.specs import Hook
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """A stretch of training that has just ended."""
+    """What `ProgressHook.after_steps` is told about the steps since its last call.
+
+    Args:
+        global_step: The global step after them.
+        loss: The loss of the last one.
+        steps: How many steps there were.
+        secs: How long they took.
+        compiled: Whether `secs` includes compiling the step, and so says little about its speed.
+        scalars: The means of `log_scalar`'s values over these steps. A recipe also has its
+            `learning_rate`.
+        target_step: The step at which this call of `train` is to end, if it has a limit.
+        batch_size: The global batch size, if the estimator knows it.
+    """
 
     global_step: int
-    loss: float  # Of its last step.
+    loss: float
     steps: int
     secs: float
-    compiled: bool  # Whether `secs` includes setting the step up, and so says little of its speed.
+    compiled: bool
+    scalars: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    target_step: int | None = None
+    batch_size: int | None = None
 
 
 class ProgressHook(Hook):
-    """Hears how training goes, every few seconds, without shortening its loops."""
+    """A training hook that is told of progress at least every few seconds.
+
+    Unlike a hook with `before_run` or `after_run`, it does not shorten the training loop. Subclass
+    it, and override either method.
+
+    Example:
+        class PrintSpeed(ProgressHook):
+            def after_steps(self, progress):
+                print(progress.global_step, progress.steps / progress.secs)
+
+        estimator.train(input_fn, hooks=[PrintSpeed()])
+    """
 
     def after_steps(self, progress: Progress) -> None:
-        """Called after each stretch of steps."""
+        """Called after each call of the compiled loop.
+
+        Args:
+            progress: A `Progress` for the steps that it ran.
+        """
 
     def after_training(self, secs: Mapping[str, float]) -> None:
-        """Gets the call's seconds of `compute`, `input`, `compiling`, `checkpoints` and `other`."""
+        """Called once, when `train` ends without an error.
+
+        Args:
+            secs: The seconds spent on `compute`, `input`, `compiling`, `checkpoints` and `other`.
+        """
 
 
 @dataclasses.dataclass
 class Request:
-    """What the hooks want from one run."""
+    """The fetches, feeds and options that the hooks asked for in `before_run`."""
 
     context: v1.train.SessionRunContext
     fetches: dict[int, Any] = dataclasses.field(default_factory=dict)  # By hook number.
@@ -52,12 +86,14 @@ class Hooks:
     def __init__(self, hooks: Sequence[Hook]) -> None:
         self._hooks = list(hooks)
         self.progress = [hook for hook in hooks if isinstance(hook, ProgressHook)]
-        # The others take no part in runs, and so need not cut the loop short.
+        # Only hooks with `before_run` or `after_run` need the loop to stop for them.
         self._watchers = [hook for hook in hooks if _watches_runs(hook)]
 
     @property
     def may_read_checkpoints(self) -> bool:
         """A program's own hook may expect a step's checkpoint to be there when it is called."""
+        if any(getattr(hook, "reads_checkpoints", False) for hook in self._watchers):
+            return True
         modules = (type(hook).__module__ for hook in self._watchers)
         return not all(module.startswith(("tensorflow.", "tpu_trainer.")) for module in modules)
 
@@ -86,18 +122,19 @@ class Hooks:
                 request.options.MergeFrom(asked.options)
         return request
 
-    def lull(self, request: Request) -> tuple[int, float]:
-        """For how many runs, and seconds, no hook could tell that it was not called again.
+    def steps_until_due(self, request: Request) -> tuple[int, float]:
+        """The steps and seconds until a hook must next be called.
 
-        Only of TensorFlow's own `LoggingTensorHook`, the commonest, do we know that much.
+        That is known only for TensorFlow's own `LoggingTensorHook`. Any other hook is due at every
+        step.
         """
         if request.fetches or not all(map(_only_logs, self._watchers)):
             return 1, math.inf
-        lulls = [(sys.maxsize, math.inf), *map(tf_internals.lull_of, self._watchers)]
-        return min(runs for runs, _ in lulls), min(secs for _, secs in lulls)
+        waits = [(sys.maxsize, math.inf), *map(tf_internals.steps_until_due, self._watchers)]
+        return min(runs for runs, _ in waits), min(secs for _, secs in waits)
 
     def count_unseen(self, runs: int) -> None:
-        """Makes up for the runs of a lull, after its first."""
+        """Tells the logging hooks of steps for which they were not called."""
         for hook in self._watchers if runs else ():
             tf_internals.count_runs(hook, runs)
 

@@ -1,4 +1,4 @@
-"""`predict`."""
+"""The body of `Estimator.predict`."""
 
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,10 +8,11 @@ import tensorflow as tf
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.engine import Trace, Workspace
 from tpu_trainer.engine.read_ahead import read_only_on_demand
-from tpu_trainer.estimator.graph.building import ModelGraph
-from tpu_trainer.estimator.graph.calling import Model
-from tpu_trainer.estimator.graph.layout import Layout
+from tpu_trainer.estimator.graph.model_fn import Model
+from tpu_trainer.estimator.graph.model_graph import ModelGraph
+from tpu_trainer.estimator.graph.replication import Replication
 from tpu_trainer.estimator.modes import ModeKeys
+from tpu_trainer.estimator.running.backlog import backlog_if_safe
 from tpu_trainer.estimator.running.runner import Runner
 from tpu_trainer.estimator.specs import Hook
 
@@ -19,7 +20,7 @@ from tpu_trainer.estimator.specs import Hook
 def predict_batches(
     model: Model,
     input_fn: Callable[..., Any],
-    layout: Layout,
+    replication: Replication,
     workspace: Workspace,
     hooks: Sequence[Hook],
     checkpoint: str | None,
@@ -27,22 +28,29 @@ def predict_batches(
 ) -> Generator[Any, None, None]:
     trace = Trace(model.config.tf_random_seed)
     with trace.building():
-        graph = ModelGraph(trace, model, input_fn, layout, ModeKeys.PREDICT)
+        graph = ModelGraph(trace, model, input_fn, replication, ModeKeys.PREDICT)
         predictions = complete_step(graph, keys)
         graph.feed.initializers += read_only_on_demand(trace.graph)
-        runner = Runner(graph, [*hooks, *graph.spec.prediction_hooks], checkpoint)
+        hooks = [*hooks, *graph.spec.prediction_hooks]
+        # A hook may keep the session, and change a variable between two predictions.
+        backlog = None if hooks else backlog_if_safe(graph, predictions)
+        runner = Runner(graph, hooks, checkpoint)
 
     with runner.running(workspace):
-        while not runner.should_stop:
-            done = runner.run_round(predictions, most=1, fetch=predictions)
-            if done.iterations:
-                yield done.fetched
+        yield from backlog.batches(runner) if backlog else _on_demand(runner, predictions)
+
+
+def _on_demand(runner: Runner, predictions: Any) -> Iterator[Any]:
+    while not runner.should_stop:
+        done = runner.run_round(predictions, most=1, fetch=predictions)
+        if done.iterations:
+            yield done.fetched
 
 
 def complete_step(graph: ModelGraph, keys: Collection[str] | None) -> Any:
-    """Has the wanted predictions sent to the host, and returns them as they are there."""
-    predictions = _select(graph.spec.predictions, keys)
-    if not graph.step.is_whole:
+    """Sends the selected predictions to the host, and returns the host's tensors."""
+    predictions = select(graph.spec.predictions, keys)
+    if not graph.step.is_unreplicated:
         predictions = tf.nest.map_structure(lambda each: _real_rows(graph, each), predictions)
         graph.step.reports = tf.nest.flatten(predictions)
     return predictions
@@ -62,7 +70,7 @@ def single_examples(batch: Any) -> Iterator[Any]:
         yield dict(zip(batch, row, strict=True))
 
 
-def _select(predictions: Any, keys: Collection[str] | None) -> Any:
+def select(predictions: Any, keys: Collection[str] | None) -> Any:
     if not keys:
         return predictions
     if not isinstance(predictions, Mapping):
@@ -77,7 +85,7 @@ def _real_rows(graph: ModelGraph, prediction: tf.Tensor) -> tf.Tensor:
     """Drops the predictions for rows that only padded the batch."""
     joined = graph.send_to_host(prediction)
     placeholder, _ = graph.feed.replica_inputs[0]
-    rows = placeholder.shape.as_list()[(graph.layout.batch_axis or [0])[0]]
+    rows = placeholder.shape.as_list()[(graph.replication.batch_axis or [0])[0]]
     if not prediction.shape[:1].is_compatible_with([rows]):
         raise UsageError(
             f"With use_tpu=True a prediction must have one row for each of a replica's {rows} "

@@ -15,11 +15,19 @@ import tensorflow.compat.v1 as v1
 from tpu_trainer.common import signals, stopwatch
 from tpu_trainer.common.errors import DevicesLostError, TrainerError
 from tpu_trainer.devices import Placement, session_config, workers
-from tpu_trainer.engine import Fetches, Loop, LoopResult, Session, Workspace, failures
-from tpu_trainer.estimator.graph.building import ModelGraph
+from tpu_trainer.engine import (
+    Fetches,
+    Loop,
+    LoopResult,
+    Session,
+    Workspace,
+    check_variables_fit,
+    error_messages,
+)
+from tpu_trainer.estimator.graph.model_graph import ModelGraph
 from tpu_trainer.estimator.running.hooks import Hooks, Request
-from tpu_trainer.estimator.running.patience import Patience
-from tpu_trainer.estimator.running.startup import Startup
+from tpu_trainer.estimator.running.session_init import SessionInit
+from tpu_trainer.estimator.running.watchdog import Watchdog
 from tpu_trainer.estimator.specs import Hook
 
 # A long loop is run in calls of about this length, to show progress between them.
@@ -47,14 +55,15 @@ class Runner:
         watch: stopwatch.Stopwatch | None = None,
     ) -> None:
         """Call within `trace.building()`. It finishes the graph."""
-        self._graph = graph
-        self._startup = Startup(
+        self._graph, self._checkpoint = graph, checkpoint
+        graph.trace.leave_masters_on_host(graph.step)
+        self._session_init = SessionInit(
             graph.trace, graph.model, graph.spec.scaffold, checkpoint, graph.mode
         )
         self.hooks = Hooks(hooks)
         self.hooks.begin()
-        self._startup.finalize()
-        self.patience = Patience(graph.model.config, graph.layout.placement)
+        self._session_init.finalize()
+        self.watchdog = Watchdog(graph.model.config, graph.replication.placement)
         self._coordinator = tf.train.Coordinator()
         self._stop_requested = False
         self._has_stepped = False
@@ -63,13 +72,19 @@ class Runner:
         self.input_ended = False
 
     @contextlib.contextmanager
-    def running(self, workspace: Workspace) -> Iterator[None]:
-        """Starts the session and the hooks. Hooks see the end only if nothing went wrong."""
-        placement, config = self._graph.layout.placement, self._graph.model.config
+    def running(
+        self, workspace: Workspace, before_hooks: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """Starts the session and the hooks. Hooks' `end` is called only if nothing is raised.
+
+        `before_hooks` is called once the variables have values, which hooks may go on to copy.
+        """
+        placement, config = self._graph.replication.placement, self._graph.model.config
         options = session_config.step_options(config.session_config, placement.kind)
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(_minding(placement))
+            cleanup.enter_context(_detecting_lost_devices(placement))
             self.session = cleanup.enter_context(Session(self._graph.trace, workspace))
+            check_variables_fit(self.session.state)
             self.loop = Loop(
                 self.session, self._graph.step, self._wait_for_steps, self.watch, options
             )
@@ -79,7 +94,8 @@ class Runner:
             cleanup.callback(self._coordinator.request_stop)
             with self._as_default():
                 with self.watch.timing(stopwatch.CHECKPOINTS):
-                    self.saver = self._startup.run(self.session)
+                    self.saver = self._session_init.run(self.session, self._checkpoint)
+                before_hooks()
                 self.session.run(self._graph.feed.initializers)
                 for each in v1.get_collection(v1.GraphKeys.QUEUE_RUNNERS):
                     each.create_threads(self.session, self._coordinator, daemon=True, start=True)
@@ -107,8 +123,8 @@ class Runner:
 
         A signal ends it early, and so does `after_call` by returning True.
         """
-        layout = self._graph.layout
-        call_secs = _TPU_CALL_SECS if layout.placement.is_tpu else _CALL_SECS
+        replication = self._graph.replication
+        call_secs = _TPU_CALL_SECS if replication.placement.is_tpu else _CALL_SECS
         with self._as_default():
             request = self.hooks.before_run(self.session, original_fetches)
             wanted = request.fetches | ({} if fetch is None else {_OWN_FETCH: fetch})
@@ -140,13 +156,13 @@ class Runner:
                 if before_hooks:
                     before_hooks(result.global_step)
                 self.hooks.after_run(request, values)
-                if layout.loop_length is None:
+                if replication.loop_length is None:
                     self.hooks.count_unseen(done - 1)
             self._stop_requested |= request.context.stop_requested
             return Round(done, result.global_step, reports, values.get(_OWN_FETCH))
 
     def _check_progress(self, done: int, step: int, until_step: int | None) -> None:
-        """One round may find that a hook has moved the step. A second would repeat for ever."""
+        """One round may run no step, if a hook moved the global step. Two would loop for ever."""
         if not done and step == self._idle_at:
             raise TrainerError(
                 f"A round must run at least one step; two in a row ran none, at step {step}, on "
@@ -155,10 +171,10 @@ class Runner:
         self._idle_at = None if done else step
 
     def _until_hooks_are_due(self, request: Request) -> tuple[int, float]:
-        """In iterations and in seconds."""
-        length = self._graph.layout.loop_length
+        """The steps and the seconds until the hooks must next be called."""
+        length = self._graph.replication.loop_length
         if length is None:
-            return self.hooks.lull(request)
+            return self.hooks.steps_until_due(request)
         return length.most_iterations, length.secs or math.inf
 
     def _run_loop(
@@ -169,16 +185,16 @@ class Runner:
                 count, secs=secs, until_step=until_step, fetches=fetches, feed_dict=feeds
             )
         except tf.errors.OpError as error:
-            raise failures.explained(error, self.session.graph) from None
+            raise error_messages.explained(error, self.session.graph) from None
 
     def _wait_for_steps(self, call: Future[Any]) -> Any:
         loop = self.loop
-        return self.patience.wait(call, self._describe_wait, loop.is_stuck_on_input, loop.interrupt)
+        return self.watchdog.wait(call, self._describe_wait, loop.is_stuck_on_input, loop.interrupt)
 
     def _describe_wait(self) -> str:
         if self.loop.is_stuck_on_input():
             return "input_fn to give the next batch"
-        devices = self._graph.layout.placement.describe()
+        devices = self._graph.replication.placement.describe()
         step = "a step" if self._has_stepped else "the first step, which includes compiling,"
         return f"{step} to finish ({devices})"
 
@@ -188,8 +204,8 @@ class Runner:
 
 
 @contextlib.contextmanager
-def _minding(placement: Placement) -> Iterator[None]:
-    """Tells the loss of another machine from a fault of the program's."""
+def _detecting_lost_devices(placement: Placement) -> Iterator[None]:
+    """Turns the errors caused by a lost TPU or worker into `DevicesLostError`."""
     try:
         with placement.watching():
             yield

@@ -1,17 +1,17 @@
 """Saves and restores whatever a graph's `Saver` covers."""
 
 import functools
-from collections.abc import Hashable
 
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
 from tpu_trainer import checkpoints
-from tpu_trainer.checkpoints import files
+from tpu_trainer.checkpoints import bundle
 from tpu_trainer.common import storage, tf_internals
-from tpu_trainer.engine import Session, needed_ops
-from tpu_trainer.engine.program.model import Ref, VariableSpec
-from tpu_trainer.engine.program.reading import variables_read_by
+from tpu_trainer.common.errors import UsageError
+from tpu_trainer.engine import CheckpointStamp, Session, needed_ops
+from tpu_trainer.engine.ir.graph_reader import variables_read_by
+from tpu_trainer.engine.ir.program import Ref, VariableSpec
 
 
 class GraphSaver:
@@ -20,59 +20,69 @@ class GraphSaver:
     def __init__(self, saver: v1.train.Saver, session: Session) -> None:
         self.saver = saver
         self._session = session
-        self._names: list[bytes] = []
+        self._restore_cache = session.state.workspace.restore_cache
+        self.names: list[bytes] = []
         self._slices: list[bytes] = []
         self._tensors: list[tf.Tensor] = []
         save = session.graph.as_graph_element(saver.saver_def.save_tensor_name)
         for op in needed_ops([save]):
             if op.type == "SaveV2":
                 _, names, slices, *tensors = op.inputs
-                self._names += tf.get_static_value(names).tolist()
+                self.names += tf.get_static_value(names).tolist()
                 self._slices += tf.get_static_value(slices).tolist()
                 self._tensors += tensors
 
     @property
     def is_standard(self) -> bool:
         """False for the oldest file format, and for a subclass that saves in its own way."""
-        return bool(self._tensors) and type(self.saver).save is v1.train.Saver.save
+        return bool(self._tensors) and self._has_usual("save")
 
     def snapshot(self) -> checkpoints.Snapshot:
-        return checkpoints.Snapshot(self._names, self._slices, self._session.compute(self._tensors))
+        values = self._session.compute(self._tensors)
+        self._restore_cache.note_snapshot()
+        return checkpoints.Snapshot(self.names, self._slices, values)
 
     def meta_graph(self) -> bytes:
         with self._session.graph.as_default():
             return bytes(self.saver.export_meta_graph().SerializeToString())
 
     def note_saved(self, checkpoint: str) -> None:
-        """The variables are as they were at the snapshot, so the next call need not read it."""
-        self._session.state.holds = self._variables and self._stamp(checkpoint)
+        """Records where the last snapshot was written, so that the next call may skip a restore."""
+        if self._variables:
+            self._restore_cache.note_saved(lambda: self._stamp(checkpoint))
 
     def restore(self, checkpoint: str) -> None:
         state = self._session.state
-        if state.holds and self._variables and state.holds == self._stamp(checkpoint):
+        if self._variables and self._restore_cache.is_loaded(lambda: self._stamp(checkpoint)):
             with tf_internals.eager():
                 state.note_written(self._variables)
             return
-        entries = zip(self._names, self._slices, self._tensors, strict=True)
+        entries = zip(self.names, self._slices, self._tensors, strict=True)
         shapes = {name.decode(): tensor.shape for name, part, tensor in entries if not part}
-        is_bundle = files.is_visible(checkpoint)
+        is_bundle = bundle.is_visible(checkpoint)
         if is_bundle:
             checkpoints.check_shapes(checkpoint, shapes)
+        elif self._has_usual("restore"):
+            _check_is_a_prefix(checkpoint)
         is_remote = state.placement.is_remote
         # A subclass may read more than the checkpoint's own files, so it gets the real path.
-        is_plain = is_bundle and type(self.saver).restore is v1.train.Saver.restore
+        is_plain = is_bundle and self._has_usual("restore")
         with self._session.graph.as_default():
             if not (is_plain and (is_remote or storage.in_bucket(checkpoint))):
                 self.saver.restore(self._session, checkpoint)
                 return
-            with files.readable(checkpoint) as source:
+            with bundle.readable(checkpoint) as source:
                 if is_remote:
                     self._send_to_hosts(source)
                 else:
                     self.saver.restore(self._session, source)
 
+    def _has_usual(self, method: str) -> bool:
+        """A scaffold's saver need only look like a `Saver`."""
+        return getattr(type(self.saver), method, None) is getattr(v1.train.Saver, method)
+
     def _send_to_hosts(self, checkpoint: str) -> None:
-        """Restores on machines that cannot read our disk, by reading for them."""
+        """Restores on remote hosts that cannot read our disk, by reading here and feeding them."""
         restore = self._session.graph.as_graph_element(self.saver.saver_def.restore_op_name)
         feeds: dict[Ref, tf.Tensor] = {}
         for op in needed_ops([restore]):
@@ -88,11 +98,26 @@ class GraphSaver:
                 feeds.update(zip(map(Ref.of, op.outputs), values, strict=True))
         self._session.compute([], [restore], feeds)
 
-    def _stamp(self, checkpoint: str) -> Hashable:
-        homes = tuple(map(self._session.state.home_of, self._variables))
-        return files.version_of(checkpoint), (*self._names, *self._slices), self._variables, homes
+    def _stamp(self, checkpoint: str) -> CheckpointStamp:
+        variables = tuple((spec, self._session.state.home_of(spec)) for spec in self._variables)
+        entries = (*self.names, *self._slices)
+        return CheckpointStamp(bundle.version_of(checkpoint), entries, variables)
 
     @functools.cached_property
     def _variables(self) -> tuple[VariableSpec, ...]:
-        """The one behind each tensor. It is empty if the saver does more than copy variables."""
+        """The variable behind each saved tensor. Empty if the saver does more than copy them."""
         return variables_read_by(self._tensors) if type(self.saver) is v1.train.Saver else ()
+
+
+def _check_is_a_prefix(path: str) -> None:
+    """Names the two usual mistakes, for which TensorFlow reports a damaged or unfit checkpoint."""
+    prefix = bundle.prefix_of(path)
+    if prefix and bundle.is_visible(prefix):
+        remedy = f"Use {prefix!r}."
+    elif storage.is_folder(path):
+        remedy = "That is a folder, whose newest prefix tf.train.latest_checkpoint gives."
+    else:
+        return
+    raise UsageError(
+        f"A checkpoint's path must be the prefix of its files; received {path!r}. {remedy}"
+    )

@@ -8,23 +8,23 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from tpu_trainer.checkpoints.scratch import Scratch
+from tpu_trainer.checkpoints import Scratch
 from tpu_trainer.common import batch_writer, storage, tf_internals
-from tpu_trainer.estimator.graph.building import ModelGraph
+from tpu_trainer.estimator.graph.model_graph import ModelGraph
 
 _OPENS_A_FILE = "CreateSummaryFileWriter"
 
 
 class SummaryRelay:
-    """Points the graph's `create_file_writer`s at this machine's disk, and uploads from there.
+    """Redirects the graph's `create_file_writer`s to a local folder, and uploads from there.
 
-    Left alone, each of their flushes would upload the whole file in the middle of a step.
+    Otherwise each flush would upload the whole file in the middle of a step.
     """
 
     def __init__(self, graph: ModelGraph) -> None:
         """Call within `trace.building()`."""
         self._folders: dict[str, _Folder] = {}
-        if graph.layout.placement.is_remote:  # The ops run on a machine whose disk is not ours.
+        if graph.replication.placement.is_remote:  # The ops cannot write to this machine's disk.
             return
         for op in tf_internals.summary_writer_initializers():
             logdir = tf.get_static_value(op.inputs[1]) if op.type == _OPENS_A_FILE else None

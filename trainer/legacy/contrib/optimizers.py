@@ -1,10 +1,16 @@
-"""The optimizers of `tf.contrib.opt` that the TPU reference models use."""
+"""The optimizers of `tf.contrib.opt`, and `tf.contrib.estimator`'s gradient clipping.
 
-from collections.abc import Collection, Sequence
+A program's own `Session` may hold reference variables, for which `_apply_*` are called.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
+
+from tpu_trainer.common import tf_internals
+from tpu_trainer.common.errors import UsageError
 
 
 class LARSOptimizer(v1.train.Optimizer):
@@ -70,14 +76,27 @@ class _DecoupledDecay(v1.train.Optimizer):
         self._decayed = [variable.name for variable in decay_var_list or ()] or self._decayed
         return super().apply_gradients(*args, **kwargs)
 
+    def _apply_dense(self, grad: tf.Tensor, var: tf.Variable) -> Any:
+        with self._after_decay(var):
+            return super()._apply_dense(grad, var)
+
     def _resource_apply_dense(self, grad: tf.Tensor, var: tf.Variable) -> Any:
-        with tf.control_dependencies([var.assign_sub(self._decay_of(var) * var)]):
+        with self._after_decay(var):
             return super()._resource_apply_dense(grad, var)
 
+    def _apply_sparse(self, grad: tf.IndexedSlices, var: tf.Variable) -> Any:
+        with self._after_decay(var, grad.indices):
+            return super()._apply_sparse(grad, var)
+
     def _resource_apply_sparse(self, grad: tf.Tensor, var: tf.Variable, indices: tf.Tensor) -> Any:
-        shrinkage = tf.IndexedSlices(self._decay_of(var) * tf.gather(var, indices), indices)
-        with tf.control_dependencies([var.scatter_sub(shrinkage)]):
+        with self._after_decay(var, indices):
             return super()._resource_apply_sparse(grad, var, indices)
+
+    def _after_decay(self, var: tf.Variable, rows: tf.Tensor | None = None) -> Any:
+        if rows is None:
+            return tf.control_dependencies([var.assign_sub(self._decay_of(var) * var)])
+        shrinkage = tf.IndexedSlices(self._decay_of(var) * tf.gather(var, rows), rows)
+        return tf.control_dependencies([var.scatter_sub(shrinkage)])
 
     def _decay_of(self, variable: tf.Variable) -> Any:
         if self._decayed and variable.name not in self._decayed:
@@ -110,3 +129,116 @@ class MomentumWOptimizer(_DecoupledDecay, v1.train.MomentumOptimizer):
         use_nesterov: bool = False,
     ) -> None:
         super().__init__(weight_decay, learning_rate, momentum, use_locking, name, use_nesterov)
+
+
+def extend_with_decoupled_weight_decay(base_optimizer: type) -> type:
+    """A subclass whose first argument is `weight_decay`, as `AdamWOptimizer` is of Adam."""
+    return type("OptimizerWithDecoupledWeightDecay", (_DecoupledDecay, base_optimizer), {})
+
+
+class LazyAdamOptimizer(v1.train.AdamOptimizer):
+    """Adam, but a sparse gradient moves only its own rows, and only their moments decay."""
+
+    def _apply_sparse(self, grad: tf.IndexedSlices, var: tf.Variable) -> tf.Operation:
+        return self._resource_apply_sparse(grad.values, var, grad.indices)
+
+    def _resource_apply_sparse(
+        self, grad: tf.Tensor, var: tf.Variable, indices: tf.Tensor
+    ) -> tf.Operation:
+        settings = self._lr_t, self._beta1_t, self._beta2_t, self._epsilon_t
+        learning_rate, beta1, beta2, epsilon, beta1_power, beta2_power = (
+            tf.cast(each, grad.dtype) for each in (*settings, *self._get_beta_accumulators())
+        )
+        m, v = self.get_slot(var, "m"), self.get_slot(var, "v")
+        mean = beta1 * tf.gather(m, indices) + (1 - beta1) * grad
+        square = beta2 * tf.gather(v, indices) + (1 - beta2) * tf.square(grad)
+        step_size = learning_rate * tf.sqrt(1 - beta2_power) / (1 - beta1_power)
+        return tf.group(
+            v1.scatter_update(m, indices, mean),
+            v1.scatter_update(v, indices, square),
+            v1.scatter_sub(var, indices, step_size * mean / (tf.sqrt(square) + epsilon)),
+        )
+
+
+class OptimizerWrapper(v1.train.Optimizer):
+    """Leaves to `opt` whatever a subclass does not override."""
+
+    def __init__(self, opt: v1.train.Optimizer, name: str) -> None:
+        super().__init__(use_locking=False, name=name)
+        self._opt = opt
+
+    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._opt.compute_gradients(loss, *args, **kwargs)
+
+    def get_slot(self, *args: Any, **kwargs: Any) -> Any:
+        return self._opt.get_slot(*args, **kwargs)
+
+    def get_slot_names(self) -> Any:
+        return self._opt.get_slot_names()
+
+    def variables(self) -> Any:
+        return self._opt.variables()
+
+
+class MovingAverageOptimizer(OptimizerWrapper):
+    """Also keeps an exponential moving average of each variable that `opt` updates."""
+
+    def __init__(
+        self,
+        opt: v1.train.Optimizer,
+        average_decay: Any = 0.9999,
+        num_updates: Any = None,
+        sequential_update: bool = True,
+    ) -> None:
+        super().__init__(opt, "MovingAverage")
+        self._averages = v1.train.ExponentialMovingAverage(average_decay, num_updates)
+        self._is_sequential = sequential_update
+        self._averaged: list[tf.Variable] = []
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], global_step: Any = None, name: Any = None
+    ) -> tf.Operation:
+        pairs = list(grads_and_vars)
+        self._averaged = [variable for gradient, variable in pairs if gradient is not None]
+        update = self._opt.apply_gradients(pairs, global_step=global_step, name=name)
+        with tf.control_dependencies([update] if self._is_sequential else []):
+            return tf.group(update, self._averages.apply(self._averaged))
+
+    def swapping_saver(
+        self, var_list: Any = None, name: str = "swapping_saver", **kwargs: Any
+    ) -> v1.train.Saver:
+        """Saves each average under its variable's name, and the variable under the average's."""
+        if not self._averaged:
+            raise UsageError("swapping_saver needs the averages: call minimize first.")
+        by_name = v1.global_variables() if var_list is None else var_list
+        if not isinstance(by_name, dict):
+            by_name = tf_internals.by_checkpoint_name(by_name)
+        pairs = [(each, self._averages.average(each)) for each in self._averaged]
+        partners = {a.name: b for pair in pairs for a, b in (pair, pair[::-1])}
+        saved = {each.name for each in tf.nest.flatten(by_name)}
+        if lost := sorted({partners[each].name for each in saved & partners.keys()} - saved):
+            raise UsageError(
+                f"var_list must hold both a variable and its average; it lacks {lost}. Add them."
+            )
+        swapped = tf.nest.map_structure(lambda each: partners.get(each.name, each), by_name)
+        return v1.train.Saver(swapped, name=name, **kwargs)
+
+
+class _ClipByGlobalNorm(OptimizerWrapper):
+    def __init__(self, opt: v1.train.Optimizer, clip_norm: Any) -> None:
+        super().__init__(opt, f"ClipByNorm{opt.get_name()}")
+        self._clip_norm = clip_norm
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], *args: Any, **kwargs: Any
+    ) -> Any:
+        gradients, variables = zip(*grads_and_vars, strict=True)
+        clipped, _ = tf.clip_by_global_norm(gradients, self._clip_norm)
+        return self._opt.apply_gradients(
+            list(zip(clipped, variables, strict=True)), *args, **kwargs
+        )
+
+
+def clip_gradients_by_norm(optimizer: v1.train.Optimizer, clip_norm: Any) -> v1.train.Optimizer:
+    """An optimizer that clips gradients to a global norm, and then has `optimizer` apply them."""
+    return _ClipByGlobalNorm(optimizer, clip_norm)

@@ -1,7 +1,8 @@
-"""`tf.contrib.predictor.from_saved_model`."""
+"""`tf.contrib.predictor`: a model that stays loaded."""
 
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -46,3 +47,16 @@ def from_saved_model(
             f"signature_def_key must be one of {sorted(loaded.signature_def)}; received {key!r}."
         )
     return Predictor(session, loaded.signature_def[key])
+
+
+def from_estimator(
+    estimator: Any,
+    serving_input_receiver_fn: Callable[[], Any],
+    output_key: str | None = None,
+    graph: tf.Graph | None = None,
+    config: v1.ConfigProto | None = None,
+) -> Predictor:
+    """Serves the latest checkpoint. `output_key` is one of the model's `export_outputs`."""
+    with tempfile.TemporaryDirectory(prefix="tpu-trainer-") as folder:
+        export = estimator.export_saved_model(folder, serving_input_receiver_fn)
+        return from_saved_model(export, output_key, graph=graph, config=config)

@@ -73,11 +73,77 @@ _LOOKUP = Namespace(
     sources=(PRIVATE + "lookup_ops",),
 )
 
+_OTHER_CELLS = "Use a cell of tf.compat.v1.nn.rnn_cell, or a Keras layer."
 _RNN = Namespace(
-    taken(f"{V1}.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn"),
+    taken(f"{V1}.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn")
+    | taken(
+        f"{_OURS}.rnn",
+        """FusedRNNCell FusedRNNCellAdaptor LSTMBlockCell LSTMBlockFusedCell LayerNormBasicLSTMCell
+        TimeReversedFusedRNN stack_bidirectional_dynamic_rnn""",
+    )
+    | taken(f"{_OURS}.seq2seq.decoder", "transpose_batch_time")
+    | {"LayerRNNCell": f"{V1}.nn.rnn_cell.LSTMCell.__base__"}
+    | refused("GLSTMCell SRUCell", _OTHER_CELLS),  # Or they would pass for typos.
     sources=(f"{V1}.nn.rnn_cell",),
-    remedy="Use a cell of tf.compat.v1.nn.rnn_cell, or a Keras layer.",
+    remedy=_OTHER_CELLS,
 )
+
+_CRF = Namespace(
+    taken(
+        f"{_OURS}.crf",
+        """crf_binary_score crf_decode crf_log_likelihood crf_log_norm crf_multitag_sequence_score
+        crf_sequence_score crf_unary_score viterbi_decode""",
+    ),
+    remedy="Use crf_log_likelihood and crf_decode.",
+)
+
+_SEQ2SEQ = Namespace(
+    taken(
+        f"{_OURS}.seq2seq.attention",
+        """AttentionMechanism BahdanauAttention BahdanauMonotonicAttention LuongAttention
+        LuongMonotonicAttention hardmax monotonic_attention safe_cumprod""",
+    )
+    | taken(f"{_OURS}.seq2seq.attention_wrapper", "AttentionWrapper AttentionWrapperState")
+    | taken(
+        f"{_OURS}.seq2seq.beam_search",
+        """BeamSearchDecoder BeamSearchDecoderOutput BeamSearchDecoderState
+        FinalBeamSearchDecoderOutput gather_tree tile_batch""",
+    )
+    | taken(f"{_OURS}.seq2seq.decoder", "BasicDecoder BasicDecoderOutput Decoder dynamic_decode")
+    | taken(
+        f"{_OURS}.seq2seq.helpers",
+        """CustomHelper GreedyEmbeddingHelper Helper InferenceHelper SampleEmbeddingHelper
+        ScheduledEmbeddingTrainingHelper TrainingHelper""",
+    )
+    | taken(f"{_OURS}.seq2seq.loss", "sequence_loss"),
+    remedy="Write it in your program, as a subclass of Helper, Decoder or AttentionMechanism.",
+)
+
+_MONITORS = Namespace(
+    taken(f"{_OURS}.learn", "ValidationMonitor replace_monitors_with_hooks"),
+    remedy="Use a tf.train.SessionRunHook.",
+)
+_LEARN = Namespace(
+    taken(f"{_OURS}.learn", "ModeKeys RunConfig"),
+    remedy="Use tf.estimator, and tf.keras.utils.get_file for downloads.",
+)
+_MIXED_PRECISION = Namespace(
+    taken(
+        f"{_OURS}.mixed_precision",
+        """ExponentialUpdateLossScaleManager FixedLossScaleManager LossScaleManager
+        LossScaleOptimizer""",
+    ),
+    remedy="Use tf.compat.v1.mixed_precision.",
+)
+_OPT = Namespace(
+    taken(
+        f"{_OURS}.optimizers",
+        """AdamWOptimizer LARSOptimizer LazyAdamOptimizer MomentumWOptimizer MovingAverageOptimizer
+        extend_with_decoupled_weight_decay""",
+    ),
+    remedy="Use an optimizer of tf.compat.v1.train or of Keras 3.",
+)
+_TOWERS = taken(f"{_OURS}.towers", "TowerOptimizer replicate_model_fn")
 
 _STATELESS: Names = {
     "stateless_multinomial": f"{V1}.random.stateless_multinomial",
@@ -92,13 +158,19 @@ _EAGER = Namespace(
     | {
         "Checkpoint": f"{V1}.train.Checkpoint",
         "defun": "tensorflow:function",
+        "in_eager_mode": "tensorflow:executing_eagerly",
         "py_func": "tensorflow:py_function",
     }
     | refused("metrics", "Use tf.keras.metrics, whose arguments and results differ."),
 )
 
-_SLIM = Namespace(sources=("tf_slim",), remedy="tf-slim, which stands in for it, lacks it.")
+_SLIM = Namespace(
+    {"variables": "tf_slim.ops.variables"},
+    sources=("tf_slim",),
+    remedy="tf-slim, which stands in for it, lacks it.",
+)
 _LAYERS = Namespace(
+    taken(f"{_OURS}.layers", "embed_sequence"),
     sources=("tf_slim.layers", "tf_slim"),
     remedy="tf-slim, which stands in for it, lacks it. Use tf.layers or tf.feature_column.",
 )
@@ -120,20 +192,29 @@ _IMAGE = Namespace(
     remedy="Use tf.image or keras.ops.image.",
 )
 
+_PROFILER = "Use tf.compat.v1.profiler."
+
 # What took each module's place.
 _GONE = {
     "bayesflow distributions": "Use TensorFlow Probability.",
-    "crf seq2seq legacy_seq2seq sparsemax": "Copy it into your program from TensorFlow Addons.",
+    "legacy_seq2seq": "Use tf.contrib.seq2seq.",
+    "sparsemax": "Copy it into your program from TensorFlow Addons.",
     "cudnn_rnn": "Use tf.keras.layers.LSTM or GRU, which use cuDNN on a GPU.",
-    "factorization learn linear_optimizer tensor_forest timeseries": (
+    "factorization linear_optimizer tensor_forest timeseries": (
         "Use tf.estimator.Estimator with a model_fn, and tf.keras.utils.get_file for downloads."
     ),
     "model_pruning quantize quantization": "Use the tensorflow-model-optimization package.",
     "tensorrt": "Convert the exported SavedModel with NVIDIA's own tools.",
-    "mixed_precision": "Use tf.compat.v1.mixed_precision.",
-    "tfprof": "Use tf.compat.v1.profiler.",
-    "compiler ffmpeg graph_editor nn resampler tensorboard util": Namespace.remedy,
+    "compiler ffmpeg graph_editor nn resampler": Namespace.remedy,
 }
+
+
+def _modules(package: str, namespace: Namespace, folder: str, files: str) -> dict[str, Namespace]:
+    """A package, and the files behind it, from which programs also import its names."""
+    return dict.fromkeys(
+        [package, *(f"{package}.{folder}.{file}" for file in files.split())], namespace
+    )
+
 
 _MODULES = {
     **{name: Namespace(remedy=remedy) for names, remedy in _GONE.items() for name in names.split()},
@@ -146,6 +227,7 @@ _MODULES = {
     "cluster_resolver": _CLUSTER_RESOLVER,
     "cluster_resolver.python.training": _CLUSTER_RESOLVER,
     "cluster_resolver.python.training.tpu_cluster_resolver": _CLUSTER_RESOLVER,
+    **_modules("crf", _CRF, "python.ops", "crf"),
     "data": _DATA,
     "data.python.ops.batching": _DATA,
     "data.python.ops.interleave_ops": _DATA,
@@ -155,6 +237,7 @@ _MODULES = {
         remedy="Use MirroredStrategy, or TPUEstimator with use_tpu=True.",
     ),
     "eager": _EAGER,
+    "eager.python.tfe": _EAGER,
     "eager.python.examples.revnet.cifar_input": Namespace(sources=(f"{_REVNET}.cifar_input",)),
     "eager.python.examples.revnet.main": Namespace(sources=(f"{_REVNET}.config",)),
     "eager.python.examples.revnet.revnet": Namespace(sources=(f"{_REVNET}.model",)),
@@ -162,9 +245,12 @@ _MODULES = {
         estimator.EARLY_STOPPING
         | estimator.EXTENDERS
         | estimator.EVALUATING_HOOKS
-        | estimator.CANNED,
+        | estimator.CANNED
+        | _TOWERS
+        | taken(f"{_OURS}.optimizers", "clip_gradients_by_norm"),
         remedy="Do it in model_fn.",
     ),
+    "estimator.python.estimator.replicate_model_fn": Namespace(_TOWERS),
     "framework": _FRAMEWORK,
     "framework.python.ops": _FRAMEWORK,
     "framework.python.ops.variables": _FRAMEWORK,
@@ -173,23 +259,41 @@ _MODULES = {
     "keras": Namespace(sources=(f"{V1}.keras",)),
     "layers": _LAYERS,
     "layers.python.layers": _LAYERS,
+    **_modules("learn", _LEARN, "python.learn.estimators", "model_fn run_config"),
+    "learn.monitors": _MONITORS,
+    "learn.python.learn": _LEARN,
+    "learn.python.learn.monitors": _MONITORS,
     "lookup": _LOOKUP,
     "losses": Namespace(sources=("tf_slim.losses",), remedy="Use tf.compat.v1.losses."),
     "metrics": _METRICS,
-    "opt": Namespace(
-        taken(f"{_OURS}.optimizers", "AdamWOptimizer LARSOptimizer MomentumWOptimizer"),
-        remedy="Use an optimizer of tf.compat.v1.train or of Keras 3.",
+    **_modules(
+        "mixed_precision", _MIXED_PRECISION, "python", "loss_scale_manager loss_scale_optimizer"
+    ),
+    **_modules(
+        "opt",
+        _OPT,
+        "python.training",
+        "lars_optimizer lazy_adam_optimizer moving_average_optimizer weight_decay_optimizers",
     ),
     "predictor": Namespace(
-        taken(f"{_OURS}.predictor", "from_saved_model"),
-        remedy="Export the model, and use from_saved_model.",
+        taken(f"{_OURS}.predictor", "from_estimator from_saved_model"),
+        remedy="Use from_estimator or from_saved_model.",
     ),
-    "rnn": _RNN,
+    **_modules("rnn", _RNN, "python.ops", "core_rnn_cell fused_rnn_cell lstm_ops rnn rnn_cell"),
+    **_modules(
+        "seq2seq",
+        _SEQ2SEQ,
+        "python.ops",
+        "attention_wrapper basic_decoder beam_search_decoder beam_search_ops decoder helper loss",
+    ),
     "signal": Namespace(sources=(f"{V1}.signal",)),
     "slim": _SLIM,
     "slim.python.slim": _SLIM,
     "stateless": Namespace(_STATELESS),
     "summary": _SUMMARY,
+    "tensorboard.plugins.projector": Namespace(sources=("tensorboard.plugins.projector",)),
+    "tfprof": Namespace(remedy=_PROFILER),
+    "tfprof.model_analyzer": Namespace(sources=(f"{_OURS}.tfprof",), remedy=_PROFILER),
     "tpu": _TPU,
     "tpu.python.ops.tpu_ops": Namespace(_TPU_OPS, _TPU.sources),
     "tpu.python.tpu.async_checkpoint": Namespace(estimator.ASYNC_CHECKPOINT),
@@ -204,6 +308,9 @@ _MODULES = {
     "training.python.training.evaluation": _EVALUATION,
     "training.python.training.hparam": Namespace(_HPARAMS),
     "training.python.training.training": _TRAINING,
+    "util": Namespace(
+        taken(V1, "make_ndarray make_tensor_proto") | {"constant_value": f"{V1}.get_static_value"}
+    ),
 }
 
 NAMESPACES = {f"tensorflow.contrib.{name}": each for name, each in _MODULES.items()}

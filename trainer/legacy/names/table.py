@@ -9,11 +9,15 @@ PRIVATE = "tpu_trainer.common.tf_internals:"
 
 _REAL_PACKAGES = frozenset(
     {
+        "ray",
+        "ray.experimental",
+        "ray.util",
         "tensorflow",
         "tensorflow.compat",
         "tensorflow.compat.v1",
         "tensorflow.compat.v2",
         "tensorflow.python",
+        "tensorflow.python.keras",
         "tensorflow.python.tpu",
     }
 )

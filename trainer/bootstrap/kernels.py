@@ -1,0 +1,37 @@
+"""Which of its CPU kernels TensorFlow uses. It decides once, as it loads."""
+
+import os
+import pathlib
+import platform
+
+from tpu_trainer.bootstrap import options
+
+# The order of a sum then depends neither on the number of cores nor on which op ends first.
+_PINNED = {"TF_ENABLE_ONEDNN_OPTS": "0", "TF_NUM_INTRAOP_THREADS": "1", "TF_DETERMINISTIC_OPS": "1"}
+
+_were_pinned = False
+
+
+def were_pinned() -> bool:
+    """Whether TensorFlow was loaded with its deterministic kernels."""
+    return _were_pinned or _PINNED.items() <= os.environ.items()
+
+
+def set_variables() -> None:
+    """Call just before TensorFlow loads. The user's own variables win."""
+    global _were_pinned
+    _were_pinned = options.current().deterministic
+    if _were_pinned:
+        os.environ.update(_PINNED | dict(os.environ))
+    elif platform.machine() == "x86_64":
+        # TensorFlow leaves oneDNN off on many AMD processors, where it speeds up convolutions too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+def have_bfloat16() -> bool:
+    """Whether oneDNN has instructions for it here. Emulated, it is slower than float32."""
+    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0":
+        return False
+    features = pathlib.Path("/proc/cpuinfo")
+    present = features.read_text().split() if features.exists() else []
+    return "avx512_bf16" in present or "amx_bf16" in present

@@ -1,0 +1,1 @@
+"""Continuous evaluation: scores each checkpoint, records the scores, and keeps the best."""

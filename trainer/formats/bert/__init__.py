@@ -1,0 +1,1 @@
+"""From Hugging Face's BERT to the files that the scripts of google-research/bert read."""

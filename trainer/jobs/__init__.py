@@ -1,1 +1,0 @@
-"""Whole jobs made of an estimator's calls, and the records that they keep in `model_dir`."""

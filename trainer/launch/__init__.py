@@ -1,0 +1,1 @@
+"""Starts workers, here or on Ray, and restarts them after a failure."""

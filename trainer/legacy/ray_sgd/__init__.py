@@ -1,0 +1,1 @@
+"""What `ray.util.sgd.tf` held, before Ray removed it."""
