@@ -1,5 +1,5 @@
 # A trainer and its sidecar on a spot v5e-4 in Kubernetes Engine. See docs/cloud-tpu.md.
-# Replace IMAGE, BUCKET and SERVICE_ACCOUNT.
+# Replace BUCKET and SERVICE_ACCOUNT, and IMAGE with one built from deploy/Dockerfile.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -28,11 +28,13 @@ spec:
       containers:
         - name: trainer
           image: IMAGE
-          command: [/opt/tpu-trainer/bin/tpu-trainer, train]
+          command: [/opt/tpu-trainer/bin/tpu-trainer]
+          # For a script: [run, SCRIPT, its flags...]
           args:
+            - train
             - --model_dir=gs://BUCKET/runs/a
             - --data_dir=gs://BUCKET/data/cifar-10
-            - --config=revnet-110
+            - --config=revnet-110  # Or a module of yours, relative to the image's /code.
             - --precision=bfloat16
             - --save_checkpoints_steps=2000
           resources:
@@ -42,5 +44,9 @@ spec:
         # If the trainer fails instead, the timeout lets the pod end and be replaced.
         - name: sidecar
           image: IMAGE
-          command: [/opt/tpu-trainer/bin/tpu-trainer, eval]
-          args: [--model_dir=gs://BUCKET/runs/a, --export_best, --eval_timeout=900]
+          command: [/opt/tpu-trainer/bin/tpu-trainer]
+          # For a script: [run, --sidecar, --eval_timeout=900, SCRIPT, its flags...]
+          args: [eval, --model_dir=gs://BUCKET/runs/a, --export_best, --eval_timeout=900]
+          env:
+            - name: TPU_LOAD_LIBRARY  # The chips are the trainer's.
+              value: "0"
