@@ -39,8 +39,8 @@ def cifar_model(classes):
     from tpu_trainer.input.framing import Framing
     from tpu_trainer.models import cifar_cnn
 
-    rate = keras.optimizers.schedules.InverseTimeDecay(1e-3, 1, 1e-6)
-    return cifar_cnn.network(classes), keras.optimizers.RMSprop(rate), 32, Framing(32)
+    learning_rate = keras.optimizers.schedules.InverseTimeDecay(1e-3, 1, 1e-6)
+    return cifar_cnn.network(classes), keras.optimizers.RMSprop(learning_rate), 32, Framing(32)
 
 
 MODELS = {"resnet50-transfer": transfer_model, "cifar-cnn": cifar_model}
@@ -63,7 +63,7 @@ def fit(recipe, folder, epochs, seed):
 
     from tpu_trainer.input import batches, tables
     from tpu_trainer.input.sources import open_source
-    from tpu_trainer.input.splitting import Splits
+    from tpu_trainer.input.splits import Splits
 
     keras.utils.set_random_seed(seed)
     splits = Splits(open_source(folder, None))
@@ -99,7 +99,8 @@ def main():
     if given.keras_only:
         return fit(given.recipe, given.folder, given.epochs or 10, given.seed)
     flags = [f"--config={given.recipe}", f"--data_dir={given.folder}", f"--seed={given.seed}"]
-    flags += [f"--epochs={given.epochs}"] * bool(given.epochs)
+    if given.epochs:
+        flags.append(f"--epochs={given.epochs}")
     with tempfile.TemporaryDirectory() as model_dir:
         ours = timed(["-m", "tpu_trainer", *flags, f"--model_dir={model_dir}"])
     theirs = timed([*sys.argv, "--keras_only"])

@@ -1,4 +1,4 @@
-"""How much of the time a simulated TPU's cores execute, beside input that is slow to read and copy.
+"""Measures a simulated TPU's utilization when its input is slow to read and to copy.
 
     make .venv-tpu/installed
     PYTHONPATH=tests .venv-tpu/bin/python -m simulators.devices tpu \\
@@ -24,7 +24,7 @@ from simulators import devices
 from support import regression
 
 READ_MS, COPY_MS, EXECUTE_MS = 40, 40, 100
-FEW_STEPS = 5  # A call of so many stands for the cost of starting and ending one.
+FEW_STEPS = 5  # A call this short measures the overhead of starting and ending one.
 
 
 def secs_to_train(estimator, steps):

@@ -1,17 +1,15 @@
-"""Times the networks of `legacy_models.py`, and our recipes', as one would write them for Keras.
+"""Trains a small workload or a recipe's network as one would with Keras, and prints its timings.
 
-echo | keras_models.py mlp|cnn|resnet|transformer|RECIPE
+keras_models.py mlp|cnn|resnet|transformer|RECIPE
 """
 
-import json
 import sys
 import time
 
 import keras
-import numpy as np
 import tensorflow as tf
+import workloads
 from keras import layers
-from legacy_models import BATCH, WORKLOADS
 from recipe_models import WORKLOADS as RECIPES
 
 
@@ -52,7 +50,7 @@ def transformer(x):
 
 
 def model_of(name, shape):
-    if name in WORKLOADS:
+    if name in workloads.SMALL:
         inputs = keras.Input(shape)
         return keras.Model(inputs, globals()[name](inputs)), keras.optimizers.SGD(0.001, 0.9)
     untrained = {"weights": None, "classes": 10, "classifier_activation": None}
@@ -74,30 +72,22 @@ def model_of(name, shape):
 
 
 def main(name):
-    if name in WORKLOADS:
-        _, shape, steps = WORKLOADS[name]
-    else:
+    if name in RECIPES:
         size, steps, _ = RECIPES[name]
-        shape = size, size, 3
-    random = np.random.RandomState(0)
-    examples = random.rand(512, *shape).astype("float32") - 0.5, random.randint(0, 10, 512)
-    rows = tf.data.Dataset.from_tensor_slices(examples).batch(BATCH, drop_remainder=True).repeat()
-    model, optimizer = model_of(name, shape)
+        workload = workloads.Workload(32, steps, workloads.images((size, size, 3), 10))
+    else:
+        workload = workloads.SMALL[name]
+    features, labels = workload.examples()
+    rows = tf.data.Dataset.from_tensor_slices((features["image"], labels))
+    rows = rows.batch(workload.batch, drop_remainder=True).repeat()
+    started, ends = time.time(), []
+    model, optimizer = model_of(name, features["image"].shape[1:])
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-
-    def timed(count):
-        start, ends = time.perf_counter(), []
-        clock = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: ends.append(time.perf_counter())
-        )
-        model.fit(rows, steps_per_epoch=count, verbose=0, callbacks=[clock])
-        return time.perf_counter() - start, ends[0] - start
-
-    print(json.dumps({"first_call_secs": timed(2)[0]}), flush=True)
-    for _ in sys.stdin:
-        (whole, short), (_, long) = timed(2), timed(steps // 2 + 2)
-        figures = {"steps_per_sec": steps // 2 / (long - short), "short_call_secs": whole}
-        print(json.dumps(figures), flush=True)
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: ends.append(time.time())
+    )
+    model.fit(rows, steps_per_epoch=workload.steps, verbose=0, callbacks=[clock])
+    workloads.report(started, ends)
 
 
 if __name__ == "__main__":

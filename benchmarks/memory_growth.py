@@ -33,7 +33,7 @@ def resident_mebibytes():
 
 
 def long_run(estimator, train_input_fn, _):
-    """Resident memory after each usual length."""
+    """Resident memory after every `USUAL_STEPS` steps."""
     readings = {}
 
     class Meter(ProgressHook):

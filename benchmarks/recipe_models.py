@@ -1,14 +1,14 @@
 """Times a recipe at batch 32, with its own input and augmentation, on random images.
 
-echo | recipe_models.py cifar-cnn|revnet-38|resnet50-transfer|xception-cassava
+recipe_models.py cifar-cnn|revnet-38|resnet50-transfer|xception-cassava
 """
 
-import json
 import os
 import sys
 import tempfile
 
 import numpy as np
+import workloads
 from PIL import Image
 
 # Name: (image size, timed steps, more flags). The last two train all of a backbone, from scratch.
@@ -28,26 +28,33 @@ def write_images(folder, size):
 
 
 def main(name, folder):
-    from tpu_trainer import ProgressHook
-    from tpu_trainer.cli import parsing, recipe_inputs, recipe_run
+    from tpu_trainer.bootstrap import loading
+
+    loading.load_tensorflow(device=None)  # As the command does, which chooses its kernels.
+    from tpu_trainer.cli import parser
+    from tpu_trainer.experiment.images.inputs import inputs_of
+    from tpu_trainer.experiment.run import opened
 
     size, steps, more = WORKLOADS[name]
     write_images(f"{folder}/images", size)
     places = [f"--data_dir={folder}/images", f"--model_dir={folder}/model"]
     sizes = [f"--image_size={size}", "--train_batch_size=32", "--learning_rate=0.001"]
-    _, flags, _ = parsing.parse(["train", f"--config={name}", *places, *sizes, *more])
-    run = recipe_run.RecipeRun(flags, trains=True)
-    input_fn = recipe_inputs.RecipeInputs(run, trains=True).for_training()
+    config = parser.parse(["train", f"--config={name}", *places, *sizes, *more]).config
+    with opened(config, trains=True) as run:
+        time_steps(run, inputs_of(run).for_training(), steps)
+
+
+def time_steps(run, input_fn, steps):
+    from tpu_trainer import ProgressHook
+
     hook, splits = ProgressHook(), []
     hook.after_training = splits.append
 
-    run.estimator.train(input_fn, [hook], steps=2)
-    print(json.dumps({"first_call_secs": sum(splits[-1].values())}), flush=True)
-    for _ in sys.stdin:
-        run.estimator.train(input_fn, [hook], steps=steps)
-        stepping = splits[-1]["compute"] + splits[-1]["input"]
-        figures = {"steps_per_sec": steps / stepping, "input_share": splits[-1]["input"] / stepping}
-        print(json.dumps(figures), flush=True)
+    run.estimator.train(input_fn, [hook], steps=1)
+    run.estimator.train(input_fn, [hook], steps=steps)
+    first, later = splits
+    speed = steps / (later["compute"] + later["input"])
+    workloads.print_figures(speed, sum(first.values()))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ from simulators.bucket import Bucket
 
 CORES = 2
 LATENCY_SECS = 0.03
-# A distance from the CPU passes if it is at most this many times one bit's, or is negligible.
+# The distance from the CPU run passes if it is negligible, or at most this multiple of the distance
+# caused by a one-bit change of the learning rate.
 MOST_TIMES_ONE_BIT, NEGLIGIBLE = 3, 1e-3
 
 
@@ -82,7 +83,7 @@ def weights(checkpoint):
 
 
 def distances(run, reference):
-    """Between the runs' last weights, as a share of how far the reference has moved them."""
+    """The distance between final weights, relative to how far the reference run moved them."""
     ours, theirs, first = map(weights, (run, reference, reference / "model.ckpt-0"))
     return {
         kind: float(np.linalg.norm(ours[kind] - end) / np.linalg.norm(end - first[kind]))

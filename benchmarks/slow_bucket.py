@@ -32,7 +32,7 @@ WIDTH, BATCH, LOOP = 256, 256, 100
 def train(folder, secs, ballast_mb=0):
     """Returns the steps a second after the first loop, and the seconds of the rest of the call."""
     from tpu_trainer import ProgressHook, RunConfig, TPUConfig, TPUEstimator, TPUEstimatorSpec
-    from tpu_trainer.jobs.records import MetricsLog
+    from tpu_trainer.estimator.sidecar.records import MetricsLog
 
     # isort: split
     import tensorflow as tf
@@ -101,7 +101,7 @@ def compare_steps(bucket, turns, secs):
 
 
 def stop_during_a_save(bucket, checkpoint_mb):
-    """The signal comes as the second checkpoint is begun, so that two must be written."""
+    """Sends SIGTERM just as the second checkpoint starts, so that two must be written."""
     bucket.latency_secs = 0.05
     trainer = PROCESSES.Process(target=train, args=(bucket.url("stopped"), 600, checkpoint_mb))
     trainer.start()

@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # As the command line would, before the import.
-    PROCESSES.set_forkserver_preload(["tpu_trainer.cli.recipe_commands"])
+    PROCESSES.set_forkserver_preload(["tpu_trainer.experiment.training"])
     with tempfile.TemporaryDirectory() as folder:
         soak(pathlib.Path(folder), arguments.kills, arguments.seed)
 

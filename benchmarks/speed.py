@@ -1,162 +1,108 @@
-"""Times four legacy models and our recipes: ours, TensorFlow 2.15.1's TPUEstimator, and Keras.
+"""Times training: ours, TensorFlow 2.15.1's TPUEstimator, PyTorch and Keras. It prints Markdown.
 
-    python3.11 -m venv .venv-tf215 && .venv-tf215/bin/pip install tensorflow-cpu==2.15.1
-    .venv/bin/python benchmarks/speed.py .venv-tf215/bin/python
+    speed.py --tf215=.venv-tf215/bin/python --torch=.venv-torch/bin/python
+    speed.py --tf215=.venv-tf215/bin/python --rounds=1 bert-base       # A quick look at one model.
+    speed.py cifar-cnn revnet-38                                       # Recipes, against Keras.
 
-Run it on an idle Linux machine. Each contender has a process of its own, and they take turns, so
-each ratio is of measurements that were next to each other in time. It prints Markdown.
+Run it on an idle Linux machine. Every turn is a new process.
 """
 
 import argparse
-import json
 import os
-import pathlib
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 
-HERE = pathlib.Path(__file__).parent
-AS_INSTALLED = dict(os.environ)
-LEGACY = "mlp", "cnn", "resnet", "transformer"
-RECIPES = "cifar-cnn", "revnet-38", "resnet50-transfer", "xception-cassava"
+import recipe_models
+import turns
+import workloads
 
 
-class Contender:
-    def __init__(self, command, **settings):
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = subprocess.Popen(command, env=AS_INSTALLED | settings, text=True, **pipes)
-        self.rounds = []
-
-    def read(self):
-        line = self._process.stdout.readline()
-        if not line:
-            self._log.seek(0)
-            sys.exit(self._log.read())
-        return json.loads(line)
-
-    def take_a_turn(self):
-        print(file=self._process.stdin, flush=True)
-        self.rounds.append(self.read())
-        if len(self.rounds) == 1:  # After three calls, as a program that measured once would be.
-            status = pathlib.Path(f"/proc/{self._process.pid}/status").read_text()
-            sizes = {key: int(kb) / 1024 for key, kb in re.findall(r"(\w+):\s+(\d+) kB", status)}
-            self.peak, self.peak_less_files = sizes["VmHWM"], sizes["VmHWM"] - sizes["RssFile"]
-
-    def close(self):
-        self._process.communicate()
-
-    def figures(self, name):
-        return [each[name] for each in self.rounds]
+def commands_for(name, given):
+    keras = {"Keras fit": [sys.executable, turns.HERE / "keras_models.py", name]}
+    if name in recipe_models.WORKLOADS:
+        return {"ours": [sys.executable, turns.HERE / "recipe_models.py", name]} | keras
+    program = [turns.HERE / "legacy_models.py", name]
+    commands = {"ours": [*turns.OURS, *program]}
+    if given.tf215:
+        commands["2.15.1"] = [given.tf215, *program]
+    for how in ("eager", "compiled") if given.torch else ():
+        commands[f"PyTorch, {how}"] = [given.torch, turns.HERE / "torch_models.py", name, how]
+    return commands | (keras if given.keras and name in workloads.SMALL else {})
 
 
-def contenders_for(workload, python_215):
-    rewrite = {"Keras fit": Contender([sys.executable, HERE / "keras_models.py", workload])}
-    if workload in RECIPES:
-        return {"ours": Contender([sys.executable, HERE / "recipe_models.py", workload]), **rewrite}
-    program = [HERE / "legacy_models.py", workload]
-    return {
-        "2.15.1": Contender([python_215, *program]),
-        "ours": Contender([sys.executable, "-m", "tpu_trainer", "run", *program]),
-        **rewrite,
-        "2.15.1, oneDNN": Contender([python_215, *program], TF_ENABLE_ONEDNN_OPTS="1"),
-    }
+def matmul_flops_per_sec(side=2048):
+    """The FLOP/s of a large matmul at its best, as a practical peak for this machine."""
+    import tensorflow as tf
+
+    square, secs = tf.ones([side, side]), []
+    for _ in range(30):
+        start = time.perf_counter()
+        square @ square
+        secs.append(time.perf_counter() - start)
+    return 2 * side**3 / min(secs)
 
 
-def flops_of(workload):
-    import legacy_models
+def flops_of(name):
+    """Of a step's matmuls and convolutions as the program wrote them. None if not static."""
     import tensorflow.compat.v1 as tf
+    import tf1_networks
 
-    from tpu_trainer.engine import cost, needed_ops
+    from tpu_trainer.engine import needed_ops
+    from tpu_trainer.engine.cpu import cost
 
-    net, shape, _ = legacy_models.WORKLOADS[workload]
+    if name not in workloads.WORKLOADS or name in ("lstm-tagger", "wide-and-deep"):
+        return None
+    (net, _), workload = tf1_networks.NETWORKS[name], workloads.WORKLOADS[name]
+    features, _ = workload.examples()
     with tf.Graph().as_default():
-        loss = tf.reduce_sum(net(tf.zeros([legacy_models.BATCH, *shape])))
-        ops = needed_ops(tf.gradients(loss, tf.trainable_variables()))
+        logits = net({key: tf.constant(each[: workload.batch]) for key, each in features.items()})
+        gradients = tf.gradients(tf.reduce_sum(logits), tf.trainable_variables())
+        ops = needed_ops(map(tf.convert_to_tensor, gradients))
         return cost.flops(op for op in ops if "MatMul" in op.type or "Conv2D" in op.type)
 
 
-def multiply_rate(side=2048):
-    import tensorflow as tf
-
-    square, start = tf.ones([side, side]), time.perf_counter()
-    for _ in range(3):
-        square @ square
-    return 3 * 2 * side**3 / (time.perf_counter() - start)
-
-
-def processor():
-    """A cloud's processors have vague names, so their numbers go along."""
-    facts = dict(re.findall(r"(.+?)\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text()))
-    return "{} (family {}, model {})".format(*map(facts.get, ("model name", "cpu family", "model")))
-
-
-def spread(values):
-    return f"{statistics.median(values):,.4g} ({min(values):,.4g} to {max(values):,.4g})"
-
-
-def ratios(first, second, figure):
-    return [a / b for a, b in zip(first.figures(figure), second.figures(figure), strict=True)]
-
-
-def measure(workload, python_215, rounds):
-    """Prints its rows, and returns its ratios."""
-    everyone, rates = contenders_for(workload, python_215), []
-    for each in everyone.values():
-        each.read()
-    for _ in range(rounds):
-        for each in everyone.values():
-            each.take_a_turn()
-        rates.append(multiply_rate())
-    ours, rate = everyone["ours"], statistics.median(rates)
-    flops = flops_of(workload) if workload in LEGACY else None
-    for name, each in everyone.items():
-        each.close()
-        speeds, has = each.figures("steps_per_sec"), each.rounds[0]
-        cells = [
-            *(workload, name, spread(speeds)),
-            "" if each is ours else spread(ratios(ours, each, "steps_per_sec")),
-            spread(each.figures("short_call_secs")) if "short_call_secs" in has else "",
-            f"{each.peak:.0f}, {each.peak_less_files:.0f}",
-            f"{statistics.median(speeds) * flops / rate:.0%} of {rate / 1e9:.0f}" if flops else "",
-            f"{max(each.figures('input_share')):.1%}" if "input_share" in has else "",
-        ]
-        print("|", " | ".join(cells), "|", flush=True)
-    if workload in RECIPES:
-        return None
-    theirs = everyone["2.15.1"]
-    return {
-        "speed": statistics.median(ratios(ours, theirs, "steps_per_sec")),
-        "short call": statistics.median(ratios(theirs, ours, "short_call_secs")),
-        "peak memory": ours.peak / theirs.peak,
-        "peak less files": ours.peak_less_files / theirs.peak_less_files,
-    }
+def measure(name, given):
+    """Prints the workload's rows. Returns our speed as a multiple of each other contender's."""
+    figures = turns.take_turns(commands_for(name, given), given.rounds)
+    flops, peak_rate, speedups = flops_of(name), matmul_flops_per_sec(), {}
+    for contender, own in figures.items():
+        ratios = turns.ratios(figures["ours"]["steps_per_sec"], own["steps_per_sec"])
+        speedups[contender] = statistics.median(ratios)
+        rate = statistics.median(own["steps_per_sec"]) * (flops or 0)
+        turns.print_row(
+            *(name, contender, turns.spread(own["steps_per_sec"])),
+            "" if contender == "ours" else turns.spread(ratios),
+            f"{statistics.median(own['first_step_secs']):.1f}",
+            f"{statistics.median(own['peak_mebibytes']):,.0f}",
+            f"{rate / peak_rate:.0%} of {peak_rate / 1e9:.0f}" if flops else "",
+        )
+    del speedups["ours"]
+    return speedups
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("python_215", help="a Python that has tensorflow-cpu==2.15.1")
-    parser.add_argument(
-        "--workloads", nargs="+", choices=LEGACY + RECIPES, default=LEGACY + RECIPES
-    )
+    known = [*workloads.WORKLOADS, *recipe_models.WORKLOADS]
+    parser.add_argument("workloads", nargs="*", help=f"of {known}; by default the first eight")
+    parser.add_argument("--tf215", help="a Python that has tensorflow-cpu==2.15.1")
+    parser.add_argument("--torch", help="a Python that has torch and numpy")
+    parser.add_argument("--keras", action="store_true", help="add Keras, for the small networks")
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
+    if unknown := set(given.workloads) - set(known):
+        parser.error(f"a workload must be one of {known}; received {sorted(unknown)}")
     os.environ |= {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
-    multiply_rate()
-    print(f"{len(os.sched_getaffinity(0))} cores of {processor()}\n")
-    print(
-        "| Network | Run by | Steps a second | Ours / this | Short call, s | Peak MiB, less files "
-        "| Share of GFLOP/s | Input wait |\n" + "|---" * 8 + "|"
-    )
-    found = [*filter(None, [measure(w, given.python_215, given.rounds) for w in given.workloads])]
-    print("\nAgainst 2.15.1, each and then their geometric mean:")
-    for figure in found[0] if found else ():
-        values = [each[figure] for each in found]
-        shown = ", ".join(f"{value:.2f}" for value in values)
-        print(f"- {figure}: {shown}; {statistics.geometric_mean(values):.2f}")
+    print(turns.machine(), end="\n\n")
+    columns = "Steps a second", "Ours / this", "First step, s", "Peak MiB", "Share of GFLOP/s"
+    turns.print_row("Network", "Run by", *columns, is_header=True)
+    speedups = {name: measure(name, given) for name in given.workloads or workloads.WORKLOADS}
+    for title, group in (("small", workloads.SMALL), ("real", workloads.REAL)):
+        if group.keys() <= speedups.keys():
+            print(f"\nThe geometric mean of ours / this, on the {title} shapes:")
+            for contender in speedups[next(iter(group))]:
+                mean = statistics.geometric_mean(speedups[name][contender] for name in group)
+                print(f"- {contender}: {mean:.2f}")
 
 
 if __name__ == "__main__":
