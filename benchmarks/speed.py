@@ -59,7 +59,7 @@ def flops_of(name):
         logits = net({key: tf.constant(each[: workload.batch]) for key, each in features.items()})
         gradients = tf.gradients(tf.reduce_sum(logits), tf.trainable_variables())
         ops = needed_ops(map(tf.convert_to_tensor, gradients))
-        return cost.flops(op for op in ops if "MatMul" in op.type or "Conv2D" in op.type)
+        return cost.cost_of(op for op in ops if "MatMul" in op.type or "Conv2D" in op.type).flops
 
 
 def measure(name, given):

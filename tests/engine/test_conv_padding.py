@@ -62,7 +62,8 @@ def random_layer(rng, name):
     return layer, [*sizes, channels]
 
 
-def test_random_slow_shapes_train_as_in_a_session(tmp_path):
+def test_random_slow_shapes_train_as_in_a_session(tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "2")  # A dataset would hide the step's nodes.
     rng = random.Random(0)
     layers = [random_layer(rng, f"filter_{number}") for number in range(24)]
 
@@ -74,8 +75,14 @@ def test_random_slow_shapes_train_as_in_a_session(tmp_path):
             logits += tf.matmul(outputs, toy.weight(f"out_{number}", [int(outputs.shape[1]), 2]))
         return logits / 20
 
-    trained = toy.estimator(tmp_path, toy.classifier(net)).train(toy.forever, steps=2)
-    rewritten = [name for name, _ in toy.plans_of(trained)[0].tuning.padded]
+    with toy.executed_nodes() as nodes:
+        trained = toy.estimator(tmp_path, toy.classifier(net)).train(toy.forever, steps=2)
+    rewritten = [
+        node.op
+        for node in nodes
+        if node.attr["padding"].s == b"EXPLICIT"
+        or (node.op.endswith("3DBackpropFilterV2") and node.attr["padding"].s == b"VALID")
+    ]
     assert sum("Filter" in name for name in rewritten) == len(layers)
     assert any("Input" in name for name in rewritten)
     toy.assert_same_weights(trained, toy.train_in_a_session(toy.classifier(net), 2))

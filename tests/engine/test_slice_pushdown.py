@@ -247,12 +247,13 @@ def cut_in_training(monkeypatch):
 def test_an_encoder_trains_as_in_a_session(
     tmp_path, monkeypatch, cut_in_training, shards, rate, fused
 ):
-    for name in ("LEAST_FUSED_FLOPS", "LEAST_ELEMENTS_PER_OP") if fused else ():
-        monkeypatch.setattr(tuning, name, 1)
+    if fused:
+        toy.fuse_everything(monkeypatch)
     model_fn = toy.classifier(lambda features, mode: encoder(features, mode, rate))
-    trained = toy.estimator(tmp_path, model_fn, shards=shards).train(toy.forever, steps=6)
-    assert "attention" in cut_in_training
-    assert bool(toy.plans_of(trained)[0].tuning.fused) == bool(fused)
+    with toy.executed_nodes() as nodes:
+        trained = toy.estimator(tmp_path, model_fn, shards=shards).train(toy.forever, steps=6)
+    assert "attention" in cut_in_training and any("/narrowed/" in node.name for node in nodes)
+    assert bool(toy.compiled_calls(nodes)) == bool(fused)
     toy.assert_same_weights(trained, toy.train_in_a_session(model_fn, 6))
 
 

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from tensorflow.python.eager import context
 
 from simulators import devices
 from tpu_trainer import (
@@ -19,6 +20,9 @@ from tpu_trainer import (
 )
 from tpu_trainer.devices import placement
 from tpu_trainer.devices import tpu as tpus
+from tpu_trainer.engine.cpu import tuning
+from tpu_trainer.engine.cpu.fusion import clusters
+from tpu_trainer.engine.plan import Plan
 
 _random = np.random.RandomState(0)
 X = _random.randn(64, 4).astype("float32")
@@ -99,7 +103,32 @@ def on_the_cpu():
 
 
 def plans_of(trained):
-    return [key for key in trained._idle_workspaces["train"]._left_over if hasattr(key, "tuning")]
+    return [key for key in trained._idle_workspaces["train"]._left_over if isinstance(key, Plan)]
+
+
+@contextlib.contextmanager
+def executed_nodes():
+    """Yields a list, and on leaving fills it with the nodes that ran, as Grappler left them."""
+    nodes = []
+    context.enable_graph_collection()
+    try:
+        yield nodes
+        graphs = context.export_run_metadata().function_graphs
+        nodes += [node for each in graphs for part in each.partition_graphs for node in part.node]
+    finally:
+        context.disable_graph_collection()
+
+
+def fuse_everything(monkeypatch):
+    """Lets XLA take clusters of any size."""
+    monkeypatch.setattr(tuning, "FLOPS_PER_FUSED_ELEMENT", 10**18)
+    for name in ("CALL_COST", "COMPILE_COST", "COMPILE_COST_PER_OP"):
+        monkeypatch.setattr(clusters, name, 0)
+
+
+def compiled_calls(nodes):
+    """The name of the function that each call into XLA runs."""
+    return [node.attr["f"].func.name for node in nodes if "_XlaMustCompile" in node.attr]
 
 
 def saved(trained):

@@ -403,6 +403,16 @@ def call_function(name: str, inputs: Sequence[tf.Tensor], output_count: int) -> 
     return list(execute.execute(name, output_count, list(inputs), attrs, context.context()))
 
 
+def quick_get_next(iterator: tf.data.Iterator) -> Callable[[], list[tf.Tensor]]:
+    """As `iterator.get_next`, without the Python that rebuilds an element from its tensors."""
+    return functools.partial(
+        tf.raw_ops.IteratorGetNext,
+        iterator=iterator._iterator_resource,
+        output_types=iterator._flat_output_types,
+        output_shapes=iterator._flat_output_shapes,
+    )
+
+
 @contextlib.contextmanager
 def calling_with(options: tf.compat.v1.ConfigProto | None) -> Iterator[None]:
     """Adds `options` to those of the `tf.function`s that this thread calls."""

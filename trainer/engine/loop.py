@@ -2,7 +2,9 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -63,12 +65,16 @@ class Loop:
             watch: Accumulates the time spent computing, compiling and waiting for input.
             options: Merged into the runtime's options for optimizing the step.
         """
-        self._options = options
         self._session = session
         self._step = step
         self._wait = wait
         self._watch = watch or stopwatch.Stopwatch()
         self._thread = calling_thread("loop", session.state.placement)
+        # The thread enters these once: that takes a quarter as long as the shortest steps do.
+        self._scopes = contextlib.ExitStack()
+        self._thread.submit(lambda: self._enter_scopes(options)).result()
+        self._stacked = functools.lru_cache(1)(functools.partial(tf.constant, dtype=tf.int64))
+        self._known_step: tuple[int, int] | None = None  # `state.writes`, and the global step.
         self._last_call: _Call | None = None
         self._is_interrupted = False
         self._waits_for_input = False
@@ -85,10 +91,14 @@ class Loop:
         self._last_values: dict[Ref, tf.Tensor] = {}
 
     def close(self) -> None:
-        if self._last_call is not None and self._is_interrupted and self.is_idle:
-            with tf_internals.eager():  # The next session may get the same variable.
+        with tf_internals.eager():
+            if self._last_call is not None and self._is_interrupted and self.is_idle:
+                # The next session may get the same variable.
                 self._last_call.plan.interrupted.primary.assign(0)
+            for _, compiled in self._variants.values():
+                compiled.end_session()
         self.recover_input = None
+        self._thread.submit(self._scopes.close)
         self._thread.close()
 
     @property
@@ -158,22 +168,19 @@ class Loop:
 
     def fetched(self, fetches: Fetches) -> Any:
         """The values of `fetches`, which must have been given to the last `run` that stepped."""
-        with tf_internals.eager():
-            if self._step.is_unreplicated:
-                late = [tensor for tensor in fetches.tensors if self._is_read_afterwards(tensor)]
-                known = dict(self._last_values)
-                known.update(zip(map(Ref.of, late), self._session.compute(late), strict=True))
-                values = [known[Ref.of(tensor)] for tensor in fetches.tensors]
-            else:
-                known = self._last_values | {
-                    ref: self._last_values[Ref.of(alias)]
-                    for ref, alias in self._aliases.items()
-                    if Ref.of(alias) in self._last_values
-                }
-                values = self._session.compute(
-                    fetches.tensors, fetches.ops, known, self._parts.all_ops
-                )
-            return fetches.rebuild([value.numpy() for value in values])
+        if self._step.is_unreplicated:
+            late = [tensor for tensor in fetches.tensors if self._is_read_afterwards(tensor)]
+            known = dict(self._last_values)
+            known.update(zip(map(Ref.of, late), self._session.compute(late), strict=True))
+            values = [known[Ref.of(tensor)] for tensor in fetches.tensors]
+        else:
+            known = self._last_values | {
+                ref: self._last_values[Ref.of(alias)]
+                for ref, alias in self._aliases.items()
+                if Ref.of(alias) in self._last_values
+            }
+            values = self._session.compute(fetches.tensors, fetches.ops, known, self._parts.all_ops)
+        return fetches.rebuild([value.numpy() for value in values])
 
     def compile(
         self, fetches: Fetches | None = None, feeds: Mapping[Ref, tf.Tensor] | None = None
@@ -190,6 +197,11 @@ class Loop:
             self._variants[key] = plan, compiled
         return self._variants[key]
 
+    def _enter_scopes(self, options: tf.compat.v1.ConfigProto | None) -> None:
+        self._scopes.enter_context(tf_internals.eager())
+        self._scopes.enter_context(tf_internals.calling_with(options))
+        self._scopes.enter_context(tf.device(self._session.state.placement.host))
+
     def _call(
         self, plan: Plan, compiled: CompiledLoop, feeds: dict[Ref, tf.Tensor], limits: Limits
     ) -> tuple[int, int, bool]:
@@ -197,21 +209,15 @@ class Loop:
         state = self._session.state
         state.workspace.restore_cache.invalidate()
         externals = [feeds[r] if r in feeds else state.resource(r) for r, _ in plan.externals]
-
-        def call() -> Any:
-            with (
-                tf_internals.eager(),
-                tf_internals.calling_with(self._options),
-                tf.device(state.placement.host),
-            ):
-                return compiled.run(tf.constant(limits, tf.int64), externals)
-
         state.workspace.await_remote_writes()
-        step_before, started = plan.global_step.read_count(), time.perf_counter()
+        writes, known, self._known_step = state.writes, self._known_step, None
+        step_before = known[1] if known and known[0] == writes else plan.global_step.read_count()
+        started = time.perf_counter()
         is_first = self._last_call is None or self._last_call.plan is not plan
-        self._last_call = _Call(plan, compiled, self._thread.submit(call))
+        outcome = self._thread.submit(lambda: compiled.run(self._stacked(limits), externals))
+        self._last_call = _Call(plan, compiled, outcome)
         try:
-            stacked_counts, watched = self._wait(self._last_call.outcome)
+            stacked_counts, watched = self._wait(outcome)
         except DevicesLostError:
             raise
         except BaseException as error:
@@ -236,7 +242,7 @@ class Loop:
         self._watch.secs[stopwatch.INPUT] += waiting
         if is_first:  # The runtime optimises a function before it first runs it.
             self._watch.secs[stopwatch.COMPILING] += time.perf_counter() - started - busy
-        self.repeats = counts.repeats
+        self.repeats, self._known_step = counts.repeats, (writes, counts.global_step)
         self._count_batches(plan, counts.iterations)
         if counts.iterations:
             self._last_values = feeds | {

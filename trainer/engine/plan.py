@@ -79,7 +79,7 @@ class Plan:
     unsaveable_ops: tuple[str, ...]
     may_run_out: bool  # Whether other input, such as a queue, may raise OutOfRangeError mid-step.
     overlap: Overlap | None  # None if the input, the step and the host's part must run serially.
-    tuning: cpu.Tuning
+    is_unthreaded: bool  # Whether each op runs on one thread.
     is_deterministic: bool
 
     def handle(self, variable: ReplicatedVariable, replica: int) -> tf.Tensor:
@@ -185,7 +185,7 @@ def make_plan(
         for tensor, shape in zip(op.outputs, _output_shapes(op), strict=True)
     )
     tuning = cpu.choose_tuning(
-        state.placement, parts.replica_ops, step.is_training and not is_declared
+        state.placement, state.trace.graph, parts.replica_ops, step.is_training and not is_declared
     )
     _rewrite(state, model, tuning)
     for on_host in filter(None, (before, after)):
@@ -199,7 +199,7 @@ def make_plan(
         # the host's part cannot lag.
         overlap = dataclasses.replace(overlap, lags_host=False)
     varying = [ref for ref, by_replica in scattered if len(set(by_replica)) > 1]
-    schedule = pipeline.split_into_stages(model, state, varying)
+    schedule = pipeline.split_into_stages(model, state, varying, tuning)
 
     programs = [program for program in (before, model, after) if program is not None]
     variables = {ref: spec for program in programs for ref, spec in program.variables().items()}
@@ -242,7 +242,7 @@ def make_plan(
         ),
         may_run_out=may_run_out,
         overlap=overlap,
-        tuning=tuning,
+        is_unthreaded=tuning.unthreaded,
         is_deterministic=tf_internals.is_deterministic(),
     )
 

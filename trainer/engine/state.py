@@ -32,6 +32,7 @@ class State:
         self.initialized: set[str] = set()
         self.separate: set[str] = set()  # The variables of which each replica has its own copy.
         self.lock = threading.RLock()  # Queue runners use the session from threads of their own.
+        self.writes = 0  # How often something other than a step has written variables.
         self.streams: list[VariableSpec] = []
         self.saved_streams: Mapping[str, tf.Tensor] = {}  # RNG state from an interrupted run.
         self._id = uuid.uuid4().hex
@@ -132,6 +133,7 @@ class State:
         if specs:
             self.workspace.restore_cache.invalidate()
             with self.lock:
+                self.writes += 1
                 self._broadcast(specs)
             self.initialized.update(spec.name for spec in specs)
 

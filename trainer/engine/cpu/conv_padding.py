@@ -6,7 +6,7 @@ oneDNN is fast on a 3-D input that is already padded.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import tensorflow as tf
 
@@ -63,11 +63,14 @@ def _is_slow(op: tf.Operation, images: list[int | None], filters: list[int]) -> 
     return width >= _WIDE_FILTER or height > (images[1] or height) or multiplies_channels
 
 
-def spell_out(program: Program, paddings: Mapping[str, Padding]) -> None:
-    """Gives each named node its explicit padding."""
+def spell_out(program: Program, ops: Iterable[tf.Operation]) -> None:
+    """Gives explicit padding to the slow ones among `ops`, from which `program` was read."""
+    paddings = {op.name: padding for op in ops if (padding := padding_to_spell_out(op))}
 
     def spelt_out(node: Node) -> list[Node]:
         padding = paddings[node.name]
+        if node.op == "IdentityN":  # An op that was moved into an `If` leaves this under its name.
+            return [node]
         if node.op == _OF_3D_FILTER:
             return _on_padded_input(node, padding)
         return [_with_explicit(node, padding)]

@@ -5,94 +5,92 @@ differently after a restart, and change the last bits of the result. Data parall
 would be 10 to 20% faster, and is left out because it changes batch norm's statistics.
 """
 
-import dataclasses
-import math
+import functools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import tensorflow as tf
 
 from tpu_trainer.bootstrap import options
 from tpu_trainer.devices import Placement
-from tpu_trainer.engine.cpu import (
-    conv_padding,
-    cost,
-    hashed_dropout,
-    slice_pushdown,
-    unfuse_matmul_bias,
-    xla_clustering,
-)
-from tpu_trainer.engine.ir.program import Program, Shape
+from tpu_trainer.engine.cpu import barriers, conv_padding, cost, fusion, recurrence, slice_pushdown
+from tpu_trainer.engine.ir.graph_reader import shape_in
+from tpu_trainer.engine.ir.program import CONTROL_FLOW, Program, Ref, Shape
 
 # Steps of this many FLOPs run each op on one thread. TensorFlow already does so for smaller steps,
 # and larger ones gain from intra-op threads.
 _UNTHREADED_FLOPS = range(10**6, 5 * 10**7)
-# XLA takes about 7 ms per op to compile. Fusion pays that back within a few hundred steps when the
-# elementwise ops are large, and the step does few other FLOPs per element.
-LEAST_ELEMENTS_PER_OP = 100_000
-LEAST_FUSED_FLOPS = 10**8
-LEAST_HASHED_ELEMENTS = 2**16
+# Writing an element takes as long as some 35 FLOPs of a matmul. Fusion must save a twentieth.
+FLOPS_PER_FUSED_ELEMENT = 700
 LEAST_SLICED_ELEMENTS = 2**15
-_MOST_FUSED_OPS = 2000
-_MOST_FLOPS_PER_ELEMENT = 150
 
 
-@dataclasses.dataclass(frozen=True)
 class Tuning:
-    """The optimizations chosen for one step. The default is none."""
+    """The optimizations for one step. This class has none, which is right for a TPU or a GPU."""
 
-    unthreaded: bool = False  # Each op runs on one thread, though several ops may run at once.
-    fused: frozenset[str] = frozenset()  # Ops marked for XLA clustering.
-    hashed: frozenset[tuple[str, Shape]] = frozenset()  # Random ops replaced by a hash.
-    apart: frozenset[str] = frozenset()  # Matmuls kept apart from their bias add.
-    padded: frozenset[tuple[str, conv_padding.Padding]] = frozenset()  # Given explicit padding.
-    narrowed: bool = False  # Whether slices are pushed down.
+    # Whether each op should run on one thread, though several ops may run at once.
+    unthreaded = False
 
-    def rewrite(self, program: Program, graph: tf.Graph) -> None:
-        """Applies them to `program`, which was just read from `graph`."""
-        joints = (
-            slice_pushdown.narrow(program, graph, LEAST_SLICED_ELEMENTS) if self.narrowed else set()
-        )
-        # An op that was moved into an `If` leaves an IdentityN under its name.
-        moved = {node.name for node in program.nodes if node.op == "IdentityN"}
-        conv_padding.spell_out(program, {name: p for name, p in self.padded if name not in moved})
-        unfuse_matmul_bias.keep_apart(program, self.apart)
-        if self.fused:
-            hashing = hashed_dropout.replace_with_hashes(program, dict(self.hashed))
-            xla_clustering.mark(program, self.fused | joints | hashing)
+    def rewrite(self, program: Program) -> None:
+        """Rewrites `program`, which was just read from the graph."""
+
+    def fuse(self, stage: Program) -> Program:
+        """What to run for a piece of that program, once it has been ordered and split."""
+        return stage
 
 
-def choose_tuning(placement: Placement, ops: Collection[tf.Operation], is_training: bool) -> Tuning:
+class _CpuTuning(Tuning):
+    def __init__(
+        self, graph: tf.Graph, ops: Collection[tf.Operation], replicas: int, is_training: bool
+    ) -> None:
+        self._graph, self._ops, self._is_training = graph, ops, is_training
+        self._flops, is_complete = cost.cost_of(ops)
+        self._narrowed: set[str] = set()
+        is_small = is_complete and self._flops in _UNTHREADED_FLOPS and replicas == 1
+        self.unthreaded = is_small and "TF_NUM_INTRAOP_THREADS" not in os.environ
+
+    def rewrite(self, program: Program) -> None:
+        # Slice pushdown relies on static shapes, and in evaluation a declared shape may be wrong
+        # for the last batch.
+        if self._is_training:
+            self._narrowed = slice_pushdown.narrow(program, self._graph, LEAST_SLICED_ELEMENTS)
+        conv_padding.spell_out(program, self._ops)
+        for each in _with_bodies(program):
+            recurrence.batch_weight_gradients(each)
+            recurrence.transpose_weights(each)
+        for each in _with_bodies(program):
+            barriers.insert(each)
+
+    def fuse(self, stage: Program) -> Program:
+        if not (self._is_training and not self.unthreaded and _may_use_xla()):
+            return stage
+        least_saving = self._flops // FLOPS_PER_FUSED_ELEMENT
+        return fusion.fuse(stage, functools.cache(self._static_shape), least_saving)
+
+    def _static_shape(self, ref: Ref) -> Shape | None:
+        shape = shape_in(self._graph, ref)
+        is_known = shape.is_fully_defined() and ref.node not in self._narrowed
+        return tuple(shape.as_list()) if is_known else None
+
+
+def choose_tuning(
+    placement: Placement, graph: tf.Graph, ops: Collection[tf.Operation], is_training: bool
+) -> Tuning:
     """Chooses for the `ops` of one replica's step. The user's environment variables win."""
     if placement.kind != "CPU" or options.current().deterministic:
         return Tuning()
-    paddings = {op.name: conv_padding.padding_to_spell_out(op) for op in ops}
-    padded = frozenset((name, padding) for name, padding in paddings.items() if padding)
-    # Slice pushdown relies on static shapes, and in evaluation a declared shape may be wrong for
-    # the last batch.
-    return dataclasses.replace(
-        _by_size(placement, ops, is_training), padded=padded, narrowed=is_training
-    )
+    return _CpuTuning(graph, ops, placement.replicas, is_training)
 
 
-def _by_size(placement: Placement, ops: Collection[tf.Operation], is_training: bool) -> Tuning:
-    flops = cost.flops(ops)
-    if flops is None or flops < min(_UNTHREADED_FLOPS.start, LEAST_FUSED_FLOPS):
-        return Tuning()
-    apart = frozenset(op.name for op in ops if unfuse_matmul_bias.is_short_and_biased(op))
-    if flops in _UNTHREADED_FLOPS and placement.replicas == 1:
-        return Tuning(unthreaded="TF_NUM_INTRAOP_THREADS" not in os.environ, apart=apart)
-    may_fuse = is_training and "TF_XLA_FLAGS" not in os.environ and flops >= LEAST_FUSED_FLOPS
-    fused = _worth_fusing(ops, flops) if may_fuse else []
-    # Without fusion there is no gain: `RandomUniform` runs in parallel with other ops.
-    shapes = {op.name: hashed_dropout.replaceable_shape(op) for op in ops if fused}
-    hashed = {name: s for name, s in shapes.items() if s and math.prod(s) >= LEAST_HASHED_ELEMENTS}
-    return Tuning(False, frozenset(op.name for op in fused), frozenset(hashed.items()), apart)
+def _may_use_xla() -> bool:
+    # The bfloat16 rewrite cannot see into a compiled function.
+    is_declined = "TF_XLA_FLAGS" in os.environ or options.current().bfloat16_products
+    return tf.test.is_built_with_xla() and not is_declined
 
 
-def _worth_fusing(ops: Collection[tf.Operation], flops: int) -> list[tf.Operation]:
-    """Every fusible op if fusion pays for its compile time, and otherwise none."""
-    fusible = list(filter(xla_clustering.is_fusible, ops))
-    least = max(len(fusible) * LEAST_ELEMENTS_PER_OP, flops / _MOST_FLOPS_PER_ELEMENT)
-    pays = len(fusible) <= _MOST_FUSED_OPS and (cost.flops(fusible) or 0) >= least
-    return fusible if pays else []
+def _with_bodies(program: Program) -> Iterator[Program]:
+    """`program`, after the bodies of its control flow."""
+    for node in program.nodes:
+        for body in node.all_bodies() if node.op in CONTROL_FLOW else ():
+            yield from _with_bodies(body)
+    yield program

@@ -71,8 +71,8 @@ class Node:
     def all_bodies(self) -> list["Program"]:
         return [body for key in sorted(self.bodies) for body in self.bodies[key]]
 
-    def pass_into_bodies(self, operands: Mapping[Ref, tf.DType]) -> None:
-        """Passes more scalars to a control-flow node, and to its bodies under the same names."""
+    def pass_into_bodies(self, operands: Mapping[Ref, tf.DType], shape: Shape | None = ()) -> None:
+        """Passes more tensors to a control-flow node, and to its bodies under the same names."""
         for body in self.all_bodies():
             body.arguments |= {ref: Argument(dtype) for ref, dtype in operands.items()}
             if body.header is not None:
@@ -87,7 +87,7 @@ class Node:
             shapes = AttrValue()
             shapes.CopyFrom(self.attrs.get("output_shapes", shapes))
             if shapes.list.shape:
-                shapes.list.shape.extend(tf.TensorShape([]).as_proto() for _ in operands)
+                shapes.list.shape.extend(tf.TensorShape(shape).as_proto() for _ in operands)
                 self.attrs["output_shapes"] = shapes
 
 

@@ -47,6 +47,9 @@ class CompiledLoop(Protocol):
     def give_up(self) -> None:
         """Abandons the running call. If `awaits_input` is then true, no step is half done."""
 
+    def end_session(self) -> None:
+        """Lets go of the last call's arguments, or the session's iterators would outlive it."""
+
 
 def calling_thread(name: str, placement: Placement) -> Background:
     """A thread for long calls, during which other threads can still use the devices."""

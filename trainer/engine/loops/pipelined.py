@@ -66,6 +66,9 @@ class PipelinedLoop:
             self._infeed.deliver_nothing()
             concurrent.futures.wait([self._drained], _DRAIN_SECS)
 
+    def end_session(self) -> None:
+        """Does nothing: this loop keeps no argument between calls."""
+
 
 class _Finished(NamedTuple):
     """What the host knows of the last step that it finished."""

@@ -14,7 +14,7 @@ from tpu_trainer.engine.loops import host
 from tpu_trainer.engine.loops.exchange import Values
 from tpu_trainer.engine.loops.interface import LIMITS, Counts, Limits
 from tpu_trainer.engine.loops.replicas import CLOCK, run_replicas, tick
-from tpu_trainer.engine.loops.unthreaded import unthreaded
+from tpu_trainer.engine.loops.unthreaded import Unthreaded
 from tpu_trainer.engine.plan import Plan
 
 
@@ -25,18 +25,25 @@ class SerialLoop:
         self._plan = plan
         loop = tf.function(functools.partial(_loop, placement, plan), autograph=False)
         self._function = loop.get_concrete_function(LIMITS, *host.signature(plan))
-        # `unthreaded` runs inside a dataset, which would mistake OutOfRangeError for its own end.
-        if plan.tuning.unthreaded and not plan.may_run_out:
-            self._function = unthreaded(self._function, placement.host)
+        # `Unthreaded` runs inside a dataset, which would mistake OutOfRangeError for its own end.
+        is_unthreaded = plan.is_unthreaded and not plan.may_run_out
+        self._unthreaded = Unthreaded(self._function, placement.host) if is_unthreaded else None
 
     def run(self, limits: tf.Tensor, externals: Sequence[tf.Tensor]) -> Any:
-        return self._function(limits, *externals)
+        if self._unthreaded is None:
+            return self._function(limits, *externals)
+        counts, *watched = self._unthreaded(limits, *externals)
+        return counts, watched
 
     def awaits_input(self) -> bool:
         return bool(self._plan.awaits_input.read_count())
 
     def give_up(self) -> None:
         """Does nothing: this loop waits for input only between steps."""
+
+    def end_session(self) -> None:
+        if self._unthreaded:
+            self._unthreaded.forget_arguments()
 
 
 class _Progress(NamedTuple):

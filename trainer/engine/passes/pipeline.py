@@ -11,6 +11,7 @@ from tpu_trainer.common.errors import UnsupportedError
 from tpu_trainer.devices import Placement
 from tpu_trainer.engine import cpu, memory
 from tpu_trainer.engine.ir import collectives
+from tpu_trainer.engine.ir.function_writer import Lifted
 from tpu_trainer.engine.ir.program import Program, Ref, VariableSpec
 from tpu_trainer.engine.ir.resource_access import written_resources
 from tpu_trainer.engine.passes import (
@@ -33,7 +34,7 @@ def rewrite(
 ) -> dict[VariableSpec, stateless_rng.PhiloxState]:
     """Rewrites `model` in place. Returns the RNG variables it now needs, with initial values."""
     # 1. CPU optimizations. They look shapes up in the traced graph, so they must come first.
-    tuning.rewrite(model, trace.graph)
+    tuning.rewrite(model)
 
     # 2. Move the state of seeded random ops into variables.
     streams = stateless_rng.control_streams(model, per_replica=placement.replicas > 1)
@@ -55,7 +56,9 @@ def rewrite(
     return streams
 
 
-def split_into_stages(model: Program, state: State, varying: Collection[Ref]) -> Schedule:
+def split_into_stages(
+    model: Program, state: State, varying: Collection[Ref], tuning: cpu.Tuning
+) -> Schedule:
     """Splits a rewritten step into the functions that run between its collectives.
 
     `varying` are the inputs that differ between replicas.
@@ -80,10 +83,13 @@ def split_into_stages(model: Program, state: State, varying: Collection[Ref]) ->
     memory.check_step(state, model, [variables[ref] for ref in separate])
     state.keep_separate([spec for ref, spec in variables.items() if ref in separate])
 
-    # 7. Split the step at its collectives.
+    # 7. Split the step at its collectives, and fuse ops within each piece.
+    def lift(stage: Program) -> Lifted:
+        return state.lift(tuning.fuse(stage))
+
     if not found and placement.replicas_per_device == 1:
-        return split_at_collectives.whole(model, state.lift)
-    return split_at_collectives.split(model, found, state.lift)
+        return split_at_collectives.whole(model, lift)
+    return split_at_collectives.split(model, found, lift)
 
 
 def _is_known_to_vary(state: State, spec: VariableSpec) -> bool:

@@ -66,8 +66,11 @@ class Watchdog:
 
 def _is_done(future: concurrent.futures.Future[T]) -> bool:
     try:
-        return bool(concurrent.futures.wait([future], _POLL_SECS).done)
+        future.exception(_POLL_SECS)  # Quicker than `concurrent.futures.wait`.
+    except TimeoutError:
+        return False
     except BaseException:
         # A signal. Exiting under a call that is about to end could crash TensorFlow.
         concurrent.futures.wait([future], _LAST_CHANCE_SECS)
         raise
+    return True

@@ -16,14 +16,14 @@ from tpu_trainer.engine.ir.program import Node, Program, Ref, Shape, make_node
 
 
 def narrow(program: Program, graph: tf.Graph, least_elements: int) -> set[str]:
-    """Pushes down slices of tensors with at least `least_elements`. Returns new nodes' names."""
+    """Pushes down slices of tensors with at least `least_elements`. Returns the nodes it shrank."""
     facts = Facts(program, graph)
     cuts = analysis.choose_cuts(program, facts, least_elements)
     if not cuts:
         return set()
-    before = {node.name for node in program.nodes}
-    program.replace_nodes(before, _Rewriter(program, facts, cuts).rewrite)
-    return {node.name for node in program.nodes} - before
+    names = {node.name for node in program.nodes}
+    program.replace_nodes(names, _Rewriter(program, facts, cuts).rewrite)
+    return {name for name, cut in cuts.items() if cut.result}
 
 
 class _Rewriter:

@@ -1,0 +1,69 @@
+"""Transposes a loop's weights once, before the loop.
+
+oneDNN packs a matmul's right operand at every call, and does so faster from a transposed one.
+"""
+
+import dataclasses
+
+import tensorflow as tf
+
+from tpu_trainer.engine.cpu.recurrence.loop_view import LoopView, loops_in
+from tpu_trainer.engine.ir.builder import Builder
+from tpu_trainer.engine.ir.program import AttrValue, Node, Program, Ref
+from tpu_trainer.engine.ir.resource_access import writes_through
+
+# What a TF1 loop writes to, and cannot be a variable under another name.
+_SCRATCH = frozenset({"StackV2", "TensorArrayV3", "TensorArrayGradV3"})
+
+
+def transpose_weights(program: Program) -> None:
+    """Rewrites the loops of `program` itself, and not those in its bodies."""
+    before = {loop.node.name: _hoist(program, loop) for loop in loops_in(program)}
+    program.replace_nodes(before, lambda node: [*before[node.name], node])
+
+
+def _hoist(program: Program, loop: LoopView) -> list[Node]:
+    """Returns the nodes that must come before the loop."""
+    nodes, waits = Builder(f"{loop.node.name}/transposed"), program.predecessors(loop.node)
+    reads_are_invariant = _writes_no_variable(program, loop.node)
+    transposed: dict[Ref, Ref] = {}
+
+    def passed_in(outer: Ref) -> Ref:
+        if outer not in transposed:
+            value = outer
+            if loop.node.outputs[loop.node.inputs.index(outer)] == tf.resource:
+                value = nodes.add("ReadVariableOp", outer, dtype=tf.float32)
+                nodes.made[-1].after = waits  # So it sees what the loop would have seen.
+            axes = nodes.constant([1, 0], tf.int32)
+            value = nodes.add("Transpose", value, axes, T=tf.float32, Tperm=tf.int32)
+            transposed[outer] = loop.add_variable(value, tf.float32)
+        return transposed[outer]
+
+    def on_transposed(node: Node) -> Node:
+        if node.op != "MatMul" or node.outputs != [tf.float32] or _is_transposed(node):
+            return node
+        rows, weights = node.inputs
+        maker = loop.maker(loop.source(weights))
+        is_read = maker is not None and maker.op == "ReadVariableOp" and reads_are_invariant
+        outer = loop.invariant(maker.inputs[0] if maker and is_read else weights)
+        if outer is None:
+            return node
+        attrs = node.attrs | {"transpose_b": AttrValue(b=True)}
+        after = [*node.after, *([] if weights in loop.body.arguments else [weights.node])]
+        return dataclasses.replace(node, inputs=[rows, passed_in(outer)], attrs=attrs, after=after)
+
+    loop.body.nodes = list(map(on_transposed, loop.body.nodes))
+    return nodes.made
+
+
+def _is_transposed(matmul: Node) -> bool:
+    return bool(matmul.attrs.get("transpose_b", AttrValue()).b)
+
+
+def _writes_no_variable(program: Program, loop: Node) -> bool:
+    scratch = {node.name for node in program.nodes if node.op in _SCRATCH}
+    return all(
+        ref.node in scratch or not writes_through(loop, index)
+        for index, ref in enumerate(loop.inputs)
+        if loop.outputs[index] == tf.resource
+    )
