@@ -1,4 +1,4 @@
-"""Honours those settings of a program's `session_config` that matter on a GPU."""
+"""The runtime's options for a step, and those settings of a `session_config` that a GPU heeds."""
 
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
@@ -9,13 +9,25 @@ from tpu_trainer.common.log import logger
 
 
 def step_options(config: v1.ConfigProto | None, device_kind: str) -> v1.ConfigProto | None:
-    """XLA's clustering and automatic mixed precision, which a `Session` applied to GPUs alone."""
+    """On a GPU, XLA's clustering and automatic mixed precision, as a `Session` applied them."""
+    if device_kind == "CPU":
+        return _quick_grappler()
     if config is None or device_kind != "GPU":
         return None
     options = v1.ConfigProto()
     asked, given = config.graph_options, options.graph_options
     given.optimizer_options.global_jit_level = asked.optimizer_options.global_jit_level
     given.rewrite_options.auto_mixed_precision = asked.rewrite_options.auto_mixed_precision
+    return options
+
+
+def _quick_grappler() -> v1.ConfigProto:
+    """Halves its time, by leaving out a second round and the passes that serve GPUs."""
+    options = v1.ConfigProto()
+    rewrites = options.graph_options.rewrite_options
+    rewrites.meta_optimizer_iterations = rewrites.ONE
+    rewrites.memory_optimization = rewrites.NO_MEM_OPT
+    rewrites.disable_tfg_optimizer = True
     return options
 
 

@@ -25,9 +25,9 @@ _TEXT_IS_DATA = (
     *CONTROL_FLOW,
 )  # fmt: skip
 _KEEP_NOTHING = (
-    "AllToAll", "CollectivePermute", "CrossReplicaSum", "LogUniformCandidateSampler",
-    "MergeV2Checkpoints", "Multinomial", "Random", "RestoreV2", "SaveV2", "Timestamp",
-    "TruncatedNormal", "UniformCandidateSampler",
+    "AllToAll", "CollectivePermute", "CrossReplicaSum", "GuaranteeConst",
+    "LogUniformCandidateSampler", "MergeV2Checkpoints", "Multinomial", "Random", "RestoreV2",
+    "SaveV2", "Timestamp", "TruncatedNormal", "UniformCandidateSampler",
 )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from tpu_trainer.engine.fetches import Fetches, convert_feeds
 from tpu_trainer.engine.ir import collectives, graph_reader, resource_access
 from tpu_trainer.engine.ir.function_writer import Lifted
 from tpu_trainer.engine.ir.program import Argument, Program, Ref, VariableSpec
-from tpu_trainer.engine.passes import control_deps
+from tpu_trainer.engine.passes import control_deps, runtime_fills
 from tpu_trainer.engine.state import State
 from tpu_trainer.engine.trace import Trace
 from tpu_trainer.engine.workspace import Workspace
@@ -129,6 +129,7 @@ class Session(tf_internals.SessionInterface):
             for variable in self.graph.get_collection(key)
         ]
         control_deps.order(program, first=initializers)
+        runtime_fills.keep(program)
         written = [
             variables[ref] for ref in resource_access.written_resources(program) if ref in variables
         ]

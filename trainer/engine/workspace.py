@@ -189,7 +189,9 @@ class ReplicatedVariable:
         # Empty, where the shape allows, until a session gives the variable its value.
         dims = [0] if spec.shape is None else [size or 0 for size in spec.shape]
         with tf.device(placement.host):
-            blank = tf.zeros(dims, spec.dtype)
+            # Weights are left unwritten: touching their memory takes a second a gigabyte.
+            is_weight = spec.dtype == tf.float32
+            blank = (tf.raw_ops.Empty if is_weight else tf.zeros)(shape=dims, dtype=spec.dtype)
             make = functools.partial(tf.Variable, blank, False, shape=tf.TensorShape(spec.shape))
             if self._home is not Home.DEVICES:
                 return [

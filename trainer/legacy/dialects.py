@@ -65,7 +65,7 @@ class Dialects:
             if self._known is None and self._main_file and _evidence_in(path) == 1:
                 self._known = 1  # The program loads its modules by name, where we could not see.
             return self.of_file(path)
-        if name.startswith(_LIBRARY_PREFIXES) or path.startswith("<"):
+        if name.startswith((*_LIBRARY_PREFIXES, "numpy.")) or path.startswith("<"):
             return 2
         package = sys.modules.get(name.partition(".")[0])
         folders = tuple(getattr(package, "__path__", ()))

@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from tpu_trainer.common import batch_writer, ownership, storage, tf_internals
 from tpu_trainer.common.log import logger
 from tpu_trainer.devices import joined
+from tpu_trainer.estimator.running import graph_text
 
 # In a bucket each flush uploads the whole file, so a new one is started at this size.
 _MOST_BYTES_TO_UPLOAD_AGAIN = 2**22
@@ -84,7 +85,7 @@ class EventWriter:
         self._events.add(v1.Event(wall_time=time.time(), graph_def=graph_def.SerializeToString()))
         # Serialize here: another thread would hold the GIL just as long, and keep the memory in its
         # own malloc arena.
-        self._graphs.add(str(graph_def).encode())
+        self._graphs.add(graph_text.as_text(graph_def))
 
 
 def _write_graph(path: str, text: bytes) -> None:
