@@ -1,12 +1,13 @@
 """Decodes and resizes examples. Any that cannot be decoded are skipped, counted and named."""
 
+import collections
 import concurrent.futures
+import dataclasses
 import functools
 import io
 import itertools
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -14,10 +15,10 @@ import tensorflow as tf
 from PIL import Image, ImageOps, features
 from tqdm import tqdm
 
-from tpu_trainer.common import tf_internals
+from tpu_trainer.common import storage, tf_internals
 from tpu_trainer.common.errors import UsageError
 from tpu_trainer.common.log import logger, some_of
-from tpu_trainer.input.examples import Examples, Pixels
+from tpu_trainer.input.examples import Example, Examples, Pixels
 from tpu_trainer.input.framing import Framing
 from tpu_trainer.input.record_files import Record
 
@@ -31,7 +32,10 @@ HEIF_SUFFIXES = (".heic", ".heif", ".hif")  # Pillow cannot decode these.
 _UNDECODABLE = (OSError, SyntaxError, ValueError, EOFError, RuntimeError)
 _MOST_NAMED = 10
 _CHUNK = 64
-_WORTH_A_THREAD_SECS = 0.001
+_MOST_SMALL_PIXELS = 128 * 128
+_BATCHES_AHEAD = 3  # Pillow holds the GIL for most of a small image's time, so more gain nothing.
+
+Decoded = list[Pixels | Exception]
 
 
 class TooLargeError(UsageError):
@@ -77,23 +81,29 @@ def to_rgb(content: bytes | Pixels, name: str) -> Pixels:
 
 
 def decode_all(examples: Examples, framing: Framing | None) -> Iterator[Pixels | Exception]:
-    """Yields each image in order, or the error for it. Without `framing` it keeps its size."""
+    """Yields each image in order, or the error for it. Without `framing` it keeps its size.
+
+    A large image, or one to download, gets a thread to itself. Small ones go to the threads in
+    batches, since handing one over and calling TensorFlow for it take longer than decoding it.
+    """
+    pending: collections.deque[concurrent.futures.Future[Decoded]] = collections.deque()
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(examples), _CHUNK):
             chunk = list(examples[start : start + _CHUNK])
-            # TFRecord files are read sequentially, so read them here and only decode in the
-            # threads.
-            readers = [
-                each.read.now() if isinstance(each.read, Record) else each.read for each in chunk
-            ]
-            started = time.perf_counter()
-            first = _decode(readers[0], chunk[0].name, framing)
-            is_slow = time.perf_counter() - started > _WORTH_A_THREAD_SECS
-            yield first
-            names = [each.name for each in chunk[1:]]
-            yield from (pool.map if is_slow else map)(
-                _decode, readers[1:], names, itertools.repeat(framing)
-            )
+            is_at_hand = isinstance(chunk[0].read, Record) or storage.is_local(chunk[0].name)
+            first, *rest = map(_safe_for_threads, chunk)
+            image = _decode(first)
+            if is_at_hand and _is_small(image):
+                pending.append(pool.submit(_decode_batch, rest, framing, [image]))
+                most_pending = _BATCHES_AHEAD
+            else:
+                pending.append(pool.submit(_decode_batch, [], framing, [image]))
+                pending.extend(pool.submit(_decode_batch, [each], framing) for each in rest)
+                most_pending = 0
+            while len(pending) > most_pending:
+                yield from pending.popleft().result()
+        for batch in pending:
+            yield from batch.result()
 
 
 def usable(
@@ -121,27 +131,68 @@ def usable(
 
 def progress_bar(doing: str, total: int) -> "tqdm[Any]":
     """Shown only on a terminal."""
-    return tqdm(desc=doing, total=total, unit=" images", leave=False, disable=None, delay=1)
+    return tqdm(desc=doing, total=total, unit=" images", leave=False, disable=None, delay=0.2)
 
 
-def _decode(
-    read: Callable[[], bytes | Pixels], name: str, framing: Framing | None
-) -> Pixels | Exception:
+def _safe_for_threads(example: Example) -> Example:
+    """A TFRecord file is read sequentially, so its records are read here."""
+    read = example.read
+    return dataclasses.replace(example, read=read.now()) if isinstance(read, Record) else example
+
+
+def _is_small(image: Pixels | Exception) -> bool:
+    return isinstance(image, np.ndarray) and image.size <= 3 * _MOST_SMALL_PIXELS
+
+
+def _decode(example: Example) -> Pixels | Exception:
     try:
-        image = to_rgb(read(), name)
+        return to_rgb(example.read(), example.name)
     except TooLargeError as error:
         return error
     except UsageError:  # Its whole file is damaged.
         raise
     except _UNDECODABLE as error:
         return error
-    if framing is None or not framing.changes(image.shape):
-        return image
+
+
+def _decode_batch(
+    examples: Examples, framing: Framing | None, first: Sequence[Pixels | Exception] = ()
+) -> Decoded:
+    """`first` are already decoded. A large image is resized at once, so as not to be held."""
+    images: Decoded = []
+    small: dict[int, Pixels] = {}
+    for image in itertools.chain(first, map(_decode, examples)):
+        if framing is None or isinstance(image, Exception) or not framing.changes(image.shape):
+            images.append(image)
+        elif _is_small(image):
+            small[len(images)] = image
+            images.append(image)
+        else:
+            images += _framed([image], framing)
+    if framing and small:
+        for index, image in zip(small, _framed(list(small.values()), framing), strict=True):
+            images[index] = image
+    return images
+
+
+def _framed(images: Sequence[Pixels], framing: Framing) -> list[Pixels]:
+    """Resizes images of any sizes in one call."""
+    flat = [each.reshape(-1) for each in images]
+    shapes = np.array([each.shape for each in images], np.int64)
     with tf_internals.eager(), tf.device("CPU:0"):
-        return np.asarray(_compiled(framing)(image))
+        return list(_compiled(framing)(np.concatenate(flat), shapes).numpy())
 
 
 @functools.cache
 def _compiled(framing: Framing) -> Any:
-    any_image = tf.TensorSpec([None, None, 3], tf.uint8)
-    return tf.function(framing.__call__, autograph=False).get_concrete_function(any_image)
+    def frame_all(values: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
+        def frame(place: tuple[tf.Tensor, tf.Tensor, tf.Tensor]) -> tf.Tensor:
+            start, end, shape = place
+            return framing(tf.reshape(values[start:end], [shape[0], shape[1], 3]))
+
+        sizes = tf.reduce_prod(shapes, 1)
+        places = tf.cumsum(sizes, exclusive=True), tf.cumsum(sizes), shapes
+        return tf.map_fn(frame, places, fn_output_signature=tf.uint8, parallel_iterations=16)
+
+    specs = tf.TensorSpec([None], tf.uint8), tf.TensorSpec([None, 3], tf.int64)
+    return tf.function(frame_all, autograph=False).get_concrete_function(*specs)
