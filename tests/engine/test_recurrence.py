@@ -10,6 +10,12 @@ from tensorflow.python.ops import control_flow_util
 
 from support import toy
 from tpu_trainer.engine.cpu import recurrence
+from tpu_trainer.engine.cpu.recurrence import weight_layout
+
+
+@pytest.fixture(autouse=True)
+def narrow_weights_are_transposed(monkeypatch):
+    monkeypatch.setattr(weight_layout, "ALIASING_WIDTH", 2)
 
 
 @pytest.fixture(params=[True, False], ids=["TF2's loops", "TF1's loops"])
@@ -45,6 +51,14 @@ def test_a_recurrent_weight_leaves_both_loops(tmp_path, either_control_flow, sha
         return toy.mlp(repeated(lambda h: tf.tanh(h @ up) @ down, features, 3), mode)
 
     assert min(rewrites_in_training(tmp_path, toy.classifier(net), shards=shards)) >= 2
+
+
+def test_only_a_weight_whose_rows_alias_is_transposed(tmp_path, either_control_flow):
+    def net(features, mode):
+        up, down = toy.weight("up", [4, 7]), toy.weight("down", [7, 4])
+        return toy.mlp(repeated(lambda h: tf.tanh(h @ up) @ down, features, 3), mode)
+
+    assert rewrites_in_training(tmp_path, toy.classifier(net)) == (2, 1)
 
 
 def test_a_loop_may_run_any_number_of_times_or_not_at_all(tmp_path, either_control_flow):
@@ -102,7 +116,7 @@ def test_a_keras_lstm_trains_as_it_does_without_the_rewrites(tmp_path, monkeypat
         trained = train("with")
     assert rewrites_among(nodes) == (2, 2)
     for name in recurrence.__all__:
-        monkeypatch.setattr(recurrence, name, lambda program: None)
+        monkeypatch.setattr(recurrence, name, lambda *_: None)
     toy.assert_same_weights(trained, train("without"))
 
 

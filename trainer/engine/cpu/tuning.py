@@ -57,7 +57,7 @@ class _CpuTuning(Tuning):
         conv_padding.spell_out(program, self._ops)
         for each in _with_bodies(program):
             recurrence.batch_weight_gradients(each)
-            recurrence.transpose_weights(each)
+            recurrence.transpose_weights(each, self._graph)
         for each in _with_bodies(program):
             barriers.insert(each)
 

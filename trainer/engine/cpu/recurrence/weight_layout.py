@@ -1,6 +1,8 @@
 """Transposes a loop's weights once, before the loop.
 
-oneDNN packs a matmul's right operand at every call, and does so faster from a transposed one.
+oneDNN packs a matmul's right operand at every call. If its rows are a multiple of 2 kB apart, they
+compete for the same few cache lines, and the matmul takes up to twice as long as from a transposed
+one. An LSTM of 128 units, or a multiple of that, has such rows. Other widths gain nothing.
 """
 
 import dataclasses
@@ -9,20 +11,22 @@ import tensorflow as tf
 
 from tpu_trainer.engine.cpu.recurrence.loop_view import LoopView, loops_in
 from tpu_trainer.engine.ir.builder import Builder
+from tpu_trainer.engine.ir.graph_reader import shape_in
 from tpu_trainer.engine.ir.program import AttrValue, Node, Program, Ref
 from tpu_trainer.engine.ir.resource_access import writes_through
 
+ALIASING_WIDTH = 512
 # What a TF1 loop writes to, and cannot be a variable under another name.
 _SCRATCH = frozenset({"StackV2", "TensorArrayV3", "TensorArrayGradV3"})
 
 
-def transpose_weights(program: Program) -> None:
+def transpose_weights(program: Program, graph: tf.Graph) -> None:
     """Rewrites the loops of `program` itself, and not those in its bodies."""
-    before = {loop.node.name: _hoist(program, loop) for loop in loops_in(program)}
+    before = {loop.node.name: _hoist(program, loop, graph) for loop in loops_in(program)}
     program.replace_nodes(before, lambda node: [*before[node.name], node])
 
 
-def _hoist(program: Program, loop: LoopView) -> list[Node]:
+def _hoist(program: Program, loop: LoopView, graph: tf.Graph) -> list[Node]:
     """Returns the nodes that must come before the loop."""
     nodes, waits = Builder(f"{loop.node.name}/transposed"), program.predecessors(loop.node)
     reads_are_invariant = _writes_no_variable(program, loop.node)
@@ -46,7 +50,7 @@ def _hoist(program: Program, loop: LoopView) -> list[Node]:
         maker = loop.maker(loop.source(weights))
         is_read = maker is not None and maker.op == "ReadVariableOp" and reads_are_invariant
         outer = loop.invariant(maker.inputs[0] if maker and is_read else weights)
-        if outer is None:
+        if outer is None or not _has_aliasing_rows(program, graph, outer):
             return node
         attrs = node.attrs | {"transpose_b": AttrValue(b=True)}
         after = [*node.after, *([] if weights in loop.body.arguments else [weights.node])]
@@ -54,6 +58,13 @@ def _hoist(program: Program, loop: LoopView) -> list[Node]:
 
     loop.body.nodes = list(map(on_transposed, loop.body.nodes))
     return nodes.made
+
+
+def _has_aliasing_rows(program: Program, graph: tf.Graph, weights: Ref) -> bool:
+    spec = program.variables().get(weights)
+    shape = tf.TensorShape(spec.shape) if spec else shape_in(graph, weights)
+    width = shape.as_list()[-1] if shape.rank == 2 else None
+    return width is not None and width % ALIASING_WIDTH == 0
 
 
 def _is_transposed(matmul: Node) -> bool:
