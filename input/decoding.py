@@ -2,12 +2,14 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import io
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -87,18 +89,30 @@ def decode_all(examples: Examples, framing: Framing | None) -> Iterator[Pixels |
     batches, since handing one over and calling TensorFlow for it take longer than decoding it.
     """
     pending: collections.deque[concurrent.futures.Future[Decoded]] = collections.deque()
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+    is_abandoned = threading.Event()
+
+    def submit(some: Examples, *decoded: Pixels | Exception) -> None:
+        wanted = itertools.takewhile(lambda _: not is_abandoned.is_set(), some)
+        images = itertools.chain(decoded, map(_decode, wanted))
+        pending.append(pool.submit(_frame_batch, images, framing))
+
+    with (
+        concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
+        contextlib.ExitStack() as cleanup,
+    ):
+        cleanup.callback(is_abandoned.set)  # Or Ctrl-C would wait for all that is queued.
         for start in range(0, len(examples), _CHUNK):
             chunk = list(examples[start : start + _CHUNK])
             is_at_hand = isinstance(chunk[0].read, Record) or storage.is_local(chunk[0].name)
             first, *rest = map(_safe_for_threads, chunk)
             image = _decode(first)
             if is_at_hand and _is_small(image):
-                pending.append(pool.submit(_decode_batch, rest, framing, [image]))
-                most_pending = _BATCHES_AHEAD
+                submit(rest, image)
+                most_pending = _BATCHES_AHEAD if framing else 0  # The rest may be large.
             else:
-                pending.append(pool.submit(_decode_batch, [], framing, [image]))
-                pending.extend(pool.submit(_decode_batch, [each], framing) for each in rest)
+                submit([], image)
+                for each in rest:
+                    submit([each])
                 most_pending = 0
             while len(pending) > most_pending:
                 yield from pending.popleft().result()
@@ -155,13 +169,11 @@ def _decode(example: Example) -> Pixels | Exception:
         return error
 
 
-def _decode_batch(
-    examples: Examples, framing: Framing | None, first: Sequence[Pixels | Exception] = ()
-) -> Decoded:
-    """`first` are already decoded. A large image is resized at once, so as not to be held."""
+def _frame_batch(decoded: Iterable[Pixels | Exception], framing: Framing | None) -> Decoded:
+    """A large image is resized as soon as it is decoded, so as not to be held."""
     images: Decoded = []
     small: dict[int, Pixels] = {}
-    for image in itertools.chain(first, map(_decode, examples)):
+    for image in decoded:
         if framing is None or isinstance(image, Exception) or not framing.changes(image.shape):
             images.append(image)
         elif _is_small(image):

@@ -36,7 +36,7 @@ def fused(results):
         shape = graph_reader.shape_in(graph, ref)
         return tuple(shape.as_list()) if shape.is_fully_defined() else None
 
-    return fusion.fuse(program, shape_of, least_saving=0)
+    return fusion.fuse(program, shape_of, 0, {node.name for node in program.nodes}, program.results)
 
 
 def run(program):
@@ -95,9 +95,27 @@ def test_nan_and_infinity_come_through(eagerly_fused):
         x = tf.constant([np.nan, np.inf, -np.inf, 0, 1] * 8) * 1.5
         ways = tf.nn.relu, tf.tanh, tf.sqrt, tf.sigmoid, tf.nn.softmax, tf.reduce_sum, tf.log
         results = [way(x) + 1 for way in (*ways, lambda x: x * 0, lambda x: x - x, lambda x: x / x)]
+        ways = tf.nn.relu6, tf.nn.leaky_relu, tf.nn.elu, tf.nn.softplus
+        results += [way(x) + 1 for way in ways]
+        results += [way(tf.ones([40]) * 2, x) + 1 for way in (tf.maximum, tf.minimum)]
         expected = session.run(results)
     for actual, wanted in zip(run(fused(results)), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-6)
+
+
+def test_an_epsilon_is_not_folded_away(eagerly_fused):
+    with tf.Graph().as_default():
+        rest = 1 - tf.sigmoid(tf.constant([50.0] * 40))
+        program = fused([tf.log(rest + 1e-8) + rest])
+    assert any(node.op == "PartitionedCall" for node in program.nodes)
+    np.testing.assert_allclose(run(program)[0], np.log(1e-8), 1e-6)
+
+
+def test_what_xla_refuses_stays_outside(eagerly_fused):
+    with tf.Graph().as_default():
+        x = tf.raw_ops.Cast(x=tf.range(40), DstT=tf.float32, Truncate=True)
+        program = fused([x * 2 + 1])
+    np.testing.assert_array_equal(run(program)[0], np.arange(40) * 2 + 1)
 
 
 def test_a_gradient_recomputes_an_activation_from_its_input(eagerly_fused):
@@ -134,6 +152,32 @@ def test_layers_and_updates_that_are_alike_share_a_function(tmp_path, eagerly_fu
     repeats = sorted(collections.Counter(calls).values(), reverse=True)
     assert repeats[0] == 7 and repeats[1] >= 4 and repeats[2] >= 3  # Updates, forward, backward.
     toy.assert_same_weights(trained, toy.train_in_a_session(model_fn, 4))
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_looking_inside_the_clusters_changes_no_bit(tmp_path, eagerly_fused, shards):
+    class Look(tf.train.SessionRunHook):
+        def begin(self):
+            ops = tf.get_default_graph().get_operations()
+            self.wanted = [
+                op.outputs[0] for op in ops if op.type == "Mul" and "batchnorm" in op.name
+            ]
+            self.wanted += [each * 2 for each in self.wanted]
+
+        def before_run(self, context):
+            return tf.train.SessionRunArgs(self.wanted)
+
+        def after_run(self, context, values):
+            half = len(values.results) // 2
+            for single, double in zip(values.results[:half], values.results[half:], strict=True):
+                np.testing.assert_array_equal(single * 2, double)
+
+    unseen, calls = train(tmp_path / "unseen", toy.classifier(deep), shards=shards)
+    with toy.executed_nodes() as nodes:
+        seen = toy.estimator(tmp_path / "seen", toy.classifier(deep), shards=shards)
+        seen.train(toy.forever, [Look()], steps=4)
+    assert set(toy.compiled_calls(nodes)) == set(calls) != set()
+    toy.assert_same_weights(seen, unseen, 0)
 
 
 def test_replicas_fuse_between_their_collectives(tmp_path, eagerly_fused):

@@ -1,6 +1,7 @@
 """However images are batched for decoding, each gets the pixels that it would get alone."""
 
 import io
+import time
 
 import numpy as np
 import pytest
@@ -50,3 +51,19 @@ def test_small_images_are_resized_many_to_a_call(images, monkeypatch):
     monkeypatch.setattr(decoding, "_framed", lambda *given: calls.append(1) or framed(*given))
     list(decoding.decode_all(examples_of(images)[192:], Framing(8)))
     assert len(calls) == 3
+
+
+def test_an_early_exit_drops_what_is_queued(images):
+    reads, contents = [], examples_of(images)[1].read()
+
+    def read():
+        reads.append(1)
+        time.sleep(0.05)
+        return contents
+
+    decoded = decoding.decode_all(
+        [*examples_of(images)[128 + 64 : 256], *[Example("slow.png", 0, read)] * 500], Framing(8)
+    )
+    next(decoded)
+    decoded.close()
+    assert len(reads) < 150  # Three batches of 64 were under way.

@@ -148,11 +148,12 @@ class Session(tf_internals.SessionInterface):
         if run not in self._handles:
             state = self.state
             state.check_initialized(run.program)
-            self._handles[run] = {
-                ref: state.storage(each.variable).handle if each.variable else state.resource(ref)
-                for ref, each in run.program.arguments.items()
-                if each.variable or not (ref in feeds or ref in run.questions)
-            }
+            with state.workspace.making_many():
+                handles = {r: state.storage(s).handle for r, s in run.program.variables().items()}
+            others = (
+                r for r in run.program.arguments if r not in handles and r not in run.questions
+            )
+            self._handles[run] = handles | {r: state.resource(r) for r in others if r not in feeds}
         return self._handles[run]
 
     def _execute(self, run: _Run, feeds: Mapping[Ref, tf.Tensor]) -> list[tf.Tensor]:

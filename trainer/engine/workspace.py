@@ -1,8 +1,9 @@
 """The variables and compiled code that one session leaves for the next."""
 
+import contextlib
 import enum
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import tensorflow as tf
@@ -14,6 +15,7 @@ from tpu_trainer.engine.ir.builder import Builder
 from tpu_trainer.engine.ir.program import Argument, Program, Ref, VariableSpec
 
 T = TypeVar("T")
+Zeros = Callable[[tuple[int, ...], tf.DType], tf.Tensor]
 
 # A mirrored variable promises XLA that its copies are equal, and batch norm's statistics are not.
 _NOT_MIRRORED = {
@@ -76,6 +78,7 @@ class Workspace:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self.restore_cache = RestoreCache()
+        self._zeros: Zeros = tf.zeros
         self._in_use: dict[Hashable, Any] = {}
         self._left_over: dict[Hashable, Any] = {}
 
@@ -90,7 +93,17 @@ class Workspace:
         self._left_over, self._in_use = self._in_use, {}
 
     def variable(self, spec: VariableSpec, home: Home) -> "ReplicatedVariable":
-        return self.reuse((spec, home), lambda: ReplicatedVariable(spec, self.placement, home))
+        make = functools.partial(ReplicatedVariable, spec, self.placement, home, self._zeros)
+        return self.reuse((spec, home), make)
+
+    @contextlib.contextmanager
+    def making_many(self) -> Iterator[None]:
+        """New variables of one shape share their zeros, since a gigabyte of them takes a second."""
+        self._zeros = functools.cache(tf.zeros)
+        try:
+            yield
+        finally:
+            self._zeros = tf.zeros
 
     def await_remote_writes(self) -> None:
         """Call before a function that uses variables, which a pod runs ahead of single ops.
@@ -134,13 +147,13 @@ class ReplicatedVariable:
     each replica its own.
     """
 
-    def __init__(self, spec: VariableSpec, placement: Placement, home: Home) -> None:
+    def __init__(self, spec: VariableSpec, placement: Placement, home: Home, zeros: Zeros) -> None:
         self.spec, self._placement, self._home = spec, placement, home
         self._distributed: tf.Variable | None = None
         # For each TPU replica of several cores, the copies on those after its first.
         self._on_other_cores: list[list[tf.Variable]] = [[] for _ in placement.devices]
         # `copies[n]` has the copy on each device that is for its replica number n.
-        self.copies = [self._make_copies()]
+        self.copies = [self._make_copies(zeros)]
 
     @property
     def primary(self) -> tf.Variable:
@@ -184,14 +197,12 @@ class ReplicatedVariable:
         primary = self.primary
         return int(tf.raw_ops.ReadVariableOp(resource=primary.handle, dtype=primary.dtype).numpy())
 
-    def _make_copies(self) -> list[tf.Variable]:
+    def _make_copies(self, zeros: Zeros = tf.zeros) -> list[tf.Variable]:
         spec, placement = self.spec, self._placement
         # Empty, where the shape allows, until a session gives the variable its value.
         dims = [0] if spec.shape is None else [size or 0 for size in spec.shape]
         with tf.device(placement.host):
-            # Weights are left unwritten: touching their memory takes a second a gigabyte.
-            is_weight = spec.dtype == tf.float32
-            blank = (tf.raw_ops.Empty if is_weight else tf.zeros)(shape=dims, dtype=spec.dtype)
+            blank = zeros(tuple(dims), spec.dtype)
             make = functools.partial(tf.Variable, blank, False, shape=tf.TensorShape(spec.shape))
             if self._home is not Home.DEVICES:
                 return [

@@ -65,7 +65,12 @@ class _CpuTuning(Tuning):
         if not (self._is_training and not self.unthreaded and _may_use_xla()):
             return stage
         least_saving = self._flops // FLOPS_PER_FUSED_ELEMENT
-        return fusion.fuse(stage, functools.cache(self._static_shape), least_saving)
+        essential = {op.name for op in self._ops}
+        here = {node.name for node in stage.nodes}
+        elsewhere = {Ref.of(t) for op in self._ops if op.name not in here for t in op.inputs}
+        handed_on = elsewhere.intersection(stage.results)
+        shape_of = functools.cache(self._static_shape)
+        return fusion.fuse(stage, shape_of, least_saving, essential, handed_on)
 
     def _static_shape(self, ref: Ref) -> Shape | None:
         shape = shape_in(self._graph, ref)

@@ -11,13 +11,14 @@ from tpu_trainer.engine.ir.program import Node, Program, Ref, Shape
 ShapeOf = Callable[[Ref], Shape | None]  # None unless it is static.
 
 VIEWS = frozenset({"ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"})
+# `Maximum` and `Minimum` are left out, because XLA's would hide a NaN in their second operand.
 ELEMENTWISE = VIEWS | {
     "Abs", "Add", "AddN", "AddV2", "BiasAdd", "Cast", "Div", "DivNoNan", "Elu", "EluGrad", "Equal",
     "Erf", "Exp", "Floor", "Greater", "GreaterEqual", "LeakyRelu", "LeakyReluGrad", "Less",
-    "LessEqual", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum",
-    "Mul", "Neg", "NotEqual", "Pow", "RealDiv", "Reciprocal", "Relu", "Relu6", "Relu6Grad",
-    "ReluGrad", "Rsqrt", "RsqrtGrad", "Select", "SelectV2", "Sigmoid", "SigmoidGrad", "Softplus",
-    "Sqrt", "SqrtGrad", "Square", "SquaredDifference", "Sub", "Tanh", "TanhGrad",
+    "LessEqual", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Mul", "Neg", "NotEqual",
+    "Pow", "RealDiv", "Reciprocal", "Relu", "Relu6", "Relu6Grad", "ReluGrad", "Rsqrt", "RsqrtGrad",
+    "Select", "SelectV2", "Sigmoid", "SigmoidGrad", "Softplus", "Sqrt", "SqrtGrad", "Square",
+    "SquaredDifference", "Sub", "Tanh", "TanhGrad",
 }  # fmt: skip
 _FUSIBLE = ELEMENTWISE | {
     "BiasAddGrad", "BroadcastTo", "Fill", "Mean", "OnesLike", "Softmax", "Sum", "Tile", "Transpose",
@@ -26,12 +27,13 @@ _FUSIBLE = ELEMENTWISE | {
 # Other floats are left out, because XLA may skip the rounding of a cast to a narrower one.
 _RESULT_TYPES = (tf.float32, tf.bool)
 _OPERAND_TYPES = (*_RESULT_TYPES, tf.int32, tf.int64)
+_ONLY_WITH = {"incompatible_shape_error": True, "Truncate": False}  # XLA refuses the other value.
 _MOST_LITERAL_ELEMENTS = 16
 _MOST_GATED = 4
 
 
 class Dataflow:
-    """Small constants are copied into a cluster, so they are not nodes here.
+    """Small constants, or literals, are copied to where they are needed, and are not nodes here.
 
     Nor is the `NoOp` by which an optimizer gates each op's gradients. What waited for either
     waits for their control inputs instead.
@@ -75,9 +77,10 @@ class Dataflow:
         """Shapes must be static, or each new one would recompile."""
         if node.op not in _FUSIBLE or node.outputs[0] not in _RESULT_TYPES:
             return False
-        check = node.attrs.get("incompatible_shape_error")  # XLA's comparisons always raise it.
         return (
-            (check is None or check.b)
+            all(
+                node.attrs[key].b == value for key, value in _ONLY_WITH.items() if key in node.attrs
+            )
             and all(self.dtypes[ref] in _OPERAND_TYPES for ref in node.inputs)
             and all(self.shape_of(ref) is not None for ref in (node.ref, *node.inputs))
         )
