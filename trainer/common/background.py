@@ -1,5 +1,6 @@
 """Threads for calls that may block, so that the caller can continue or stop waiting."""
 
+import contextlib
 import functools
 import queue
 import threading
@@ -9,12 +10,17 @@ from typing import Any, TypeVar
 
 S = TypeVar("S")
 T = TypeVar("T")
+Scope = contextlib.AbstractContextManager[Any]
 
 
 class Background:
-    """Runs calls in order on a daemon thread. Unlike an executor, it never blocks exit."""
+    """Runs calls in order on a daemon thread. Unlike an executor, it never blocks exit.
 
-    def __init__(self, name: str) -> None:
+    The thread enters `scope` before its first call, and leaves it after its last.
+    """
+
+    def __init__(self, name: str, scope: Scope | None = None) -> None:
+        self._scope = scope or contextlib.nullcontext()
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = (
             queue.SimpleQueue()
         )
@@ -29,13 +35,14 @@ class Background:
         self._calls.put(None)
 
     def _serve(self) -> None:
-        while item := self._calls.get():
-            call, future = item
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-            del item, call, future  # They may hold a copy of every weight.
+        with self._scope:
+            while item := self._calls.get():
+                call, future = item
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
+                del item, call, future  # They may hold a copy of every weight.
 
 
 def start(name: str, call: Callable[[], T]) -> Future[T]:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -43,6 +43,12 @@ class _Call(NamedTuple):
     outcome: Future[Any]
 
 
+@contextlib.contextmanager
+def _ready_to_call(host: str, options: tf.compat.v1.ConfigProto | None) -> Iterator[None]:
+    with tf_internals.eager(), tf_internals.calling_with(options), tf.device(host):
+        yield
+
+
 class Loop:
     """A compiled `Step`, with one variant for each set of hook fetches and feeds.
 
@@ -69,10 +75,9 @@ class Loop:
         self._step = step
         self._wait = wait
         self._watch = watch or stopwatch.Stopwatch()
-        self._thread = calling_thread("loop", session.state.placement)
         # A small model's step takes 0.4 ms, so nothing that can be kept is redone for each call.
-        self._scopes = contextlib.ExitStack()
-        self._thread.submit(lambda: self._enter_scopes(options)).result()
+        placement = session.state.placement
+        self._thread = calling_thread("loop", placement, _ready_to_call(placement.host, options))
         self._stacked = functools.lru_cache(1)(functools.partial(tf.constant, dtype=tf.int64))
         self._known_step: tuple[int, int] | None = None  # `state.writes`, and the global step.
         self._last_call: _Call | None = None
@@ -98,7 +103,6 @@ class Loop:
             for _, compiled in self._variants.values():
                 compiled.end_session()
         self.recover_input = None
-        self._thread.submit(self._scopes.close)
         self._thread.close()
 
     @property
@@ -196,11 +200,6 @@ class Loop:
                 compiled = state.workspace.reuse(plan, lambda: compile_loop(state.placement, plan))
             self._variants[key] = plan, compiled
         return self._variants[key]
-
-    def _enter_scopes(self, options: tf.compat.v1.ConfigProto | None) -> None:
-        self._scopes.enter_context(tf_internals.eager())
-        self._scopes.enter_context(tf_internals.calling_with(options))
-        self._scopes.enter_context(tf.device(self._session.state.placement.host))
 
     def _call(
         self, plan: Plan, compiled: CompiledLoop, feeds: dict[Ref, tf.Tensor], limits: Limits

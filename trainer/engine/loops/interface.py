@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import tensorflow as tf
 
 from tpu_trainer.common import tf_internals
-from tpu_trainer.common.background import Background
+from tpu_trainer.common.background import Background, Scope
 from tpu_trainer.devices import Placement
 
 
@@ -51,9 +51,9 @@ class CompiledLoop(Protocol):
         """Lets go of the last call's arguments, or the session's iterators would outlive it."""
 
 
-def calling_thread(name: str, placement: Placement) -> Background:
+def calling_thread(name: str, placement: Placement, scope: Scope | None = None) -> Background:
     """A thread for long calls, during which other threads can still use the devices."""
-    thread = Background(name)
+    thread = Background(name, scope)
     if placement.is_remote:
         thread.submit(tf_internals.leave_the_remote_stream).result()
     return thread
