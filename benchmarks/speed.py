@@ -26,7 +26,8 @@ def commands_for(name, given):
     commands = {"ours": [*turns.OURS, *program]}
     if given.tf215:
         commands["2.15.1"] = [given.tf215, *program]
-    for how in ("eager", "compiled") if given.torch else ():
+    ways = ("eager", "compiled") if given.compiled else ("eager",)
+    for how in ways if given.torch else ():
         commands[f"PyTorch, {how}"] = [given.torch, turns.HERE / "torch_models.py", name, how]
     return commands | (keras if given.keras and name in workloads.SMALL else {})
 
@@ -87,11 +88,14 @@ def main():
     parser.add_argument("workloads", nargs="*", help=f"of {known}; by default the first eight")
     parser.add_argument("--tf215", help="a Python that has tensorflow-cpu==2.15.1")
     parser.add_argument("--torch", help="a Python that has torch and numpy")
+    parser.add_argument("--compiled", action="store_true", help="add torch.compile, which is slow")
     parser.add_argument("--keras", action="store_true", help="add Keras, for the small networks")
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     if unknown := set(given.workloads) - set(known):
         parser.error(f"a workload must be one of {known}; received {sorted(unknown)}")
+    if given.compiled and not given.torch:
+        parser.error("--compiled needs --torch")
     os.environ |= {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
     print(turns.machine(), end="\n\n")
     columns = "Steps a second", "Ours / this", "First step, s", "Peak MiB", "Share of GFLOP/s"
