@@ -9,12 +9,14 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import control_flow_util
 
 from support import toy
+from tpu_trainer.bootstrap import kernels
 from tpu_trainer.engine.cpu import recurrence
 from tpu_trainer.engine.cpu.recurrence import weight_layout
 
 
 @pytest.fixture(autouse=True)
 def narrow_weights_are_transposed(monkeypatch):
+    monkeypatch.setattr(kernels, "are_onednn_avx2", lambda: True)
     monkeypatch.setattr(weight_layout, "ALIASING_WIDTH", 2)
 
 
@@ -61,6 +63,22 @@ def test_only_a_weight_whose_rows_alias_is_transposed(tmp_path, either_control_f
     assert rewrites_in_training(tmp_path, toy.classifier(net)) == (2, 1)
 
 
+def test_other_kernels_get_no_transposed_operand(tmp_path, either_control_flow, monkeypatch):
+    monkeypatch.setattr(kernels, "are_onednn_avx2", lambda: False)
+
+    def net(features, mode):
+        # Read outside the loop, as `dynamic_rnn` reads its weights.
+        up, down = toy.weight("up", [4, 7]).value(), toy.weight("down", [7, 4]).value()
+        return toy.mlp(repeated(lambda h: tf.tanh(h @ up) @ down, features, 3), mode)
+
+    with toy.executed_nodes() as nodes:
+        trained = toy.estimator(tmp_path, toy.classifier(net)).train(toy.forever, steps=4)
+    toy.assert_same_weights(trained, toy.train_in_a_session(toy.classifier(net), 4), 1e-4)
+    assert rewrites_among(nodes) == (2, 2)
+    matmuls = [node for node in nodes if node.op.endswith("MatMul")]
+    assert sum(node.attr["transpose_b"].b for node in matmuls) == 2  # The mlp's, outside the loops.
+
+
 def test_a_loop_may_run_any_number_of_times_or_not_at_all(tmp_path, either_control_flow):
     def net(features, mode):
         kernel, times = toy.weight("kernel", [4, 4]), tf.cast(tf.train.get_global_step(), tf.int32)
@@ -82,7 +100,7 @@ def random_cell(rng):
         lambda h: tf.cond(h[0, 0] > 0, lambda: h @ second, lambda: -h),
         lambda h: repeated(lambda inner: tf.tanh(inner @ direct), h, 2),
     ]
-    chosen = [pieces[0], *rng.choices(pieces, k=3)]
+    chosen = [*pieces[:2], *rng.choices(pieces, k=3)]
     rng.shuffle(chosen)
 
     def cell(h):
@@ -94,7 +112,12 @@ def random_cell(rng):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_random_cells_train_as_in_a_session(tmp_path, either_control_flow, seed):
+@pytest.mark.parametrize("is_avx2", [True, False])
+def test_random_cells_train_as_in_a_session(
+    tmp_path, either_control_flow, monkeypatch, seed, is_avx2
+):
+    monkeypatch.setattr(kernels, "are_onednn_avx2", lambda: is_avx2)
+
     def net(features, mode):
         cell, extra = random_cell(random.Random(seed))
         return toy.mlp(repeated(cell, features, 3) + extra, mode)
@@ -159,3 +182,19 @@ def test_gradient_accumulation_keeps_its_constant_memory(tmp_path, either_contro
         return toy.mlp(features @ repeated(add, tf.zeros([4, 4]), 3) / 50, mode)
 
     assert rewrites_in_training(tmp_path, toy.classifier(net))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("onednn", "features", "expected"),
+    [
+        ("1", {"avx2"}, True),
+        ("1", {"avx2", "avx512f"}, False),
+        ("0", {"avx2"}, False),
+        ("1", {"asimd"}, False),
+    ],
+)
+def test_which_processors_get_the_avx2_layout(monkeypatch, onednn, features, expected):
+    monkeypatch.undo()
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
+    monkeypatch.setattr(kernels, "_processor_features", lambda: features)
+    assert kernels.are_onednn_avx2() is expected

@@ -32,6 +32,16 @@ def have_bfloat16() -> bool:
     """Whether oneDNN has instructions for it here. Emulated, it is slower than float32."""
     if os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0":
         return False
-    features = pathlib.Path("/proc/cpuinfo")
-    present = features.read_text().split() if features.exists() else []
-    return "avx512_bf16" in present or "amx_bf16" in present
+    return not _processor_features().isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+def are_onednn_avx2() -> bool:
+    """Whether they are oneDNN's for AVX2, rather than its AVX-512 ones or Eigen's."""
+    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1":
+        return False
+    return _processor_features() & {"avx2", "avx512f"} == {"avx2"}
+
+
+def _processor_features() -> set[str]:
+    described = pathlib.Path("/proc/cpuinfo")
+    return set(described.read_text().split()) if described.exists() else set()

@@ -1,14 +1,19 @@
-"""Transposes a loop's weights once, before the loop.
+"""Transposes a loop's weights once, before the loop, where its matmuls are faster that way.
 
-oneDNN packs a matmul's right operand at every call. If its rows are a multiple of 2 kB apart, they
-compete for the same few cache lines, and the matmul takes up to twice as long as from a transposed
-one. An LSTM of 128 units, or a multiple of that, has such rows. Other widths gain nothing.
+Which way is faster depends on the kernels:
+
+- oneDNN's for AVX-512, and Eigen's, take about three times as long for a small batch if the weights
+  are given with `transpose_b`. Every backward loop gives them so.
+- oneDNN's for AVX2 take up to twice as long if the weights are not, and their rows are a multiple
+  of 2 kB apart: such rows compete for the same few cache lines. An LSTM of 128 units, or a multiple
+  of that, has them.
 """
 
 import dataclasses
 
 import tensorflow as tf
 
+from tpu_trainer.bootstrap import kernels
 from tpu_trainer.engine.cpu.recurrence.loop_view import LoopView, loops_in
 from tpu_trainer.engine.ir.builder import Builder
 from tpu_trainer.engine.ir.graph_reader import shape_in
@@ -44,15 +49,15 @@ def _hoist(program: Program, loop: LoopView, graph: tf.Graph) -> list[Node]:
         return transposed[outer]
 
     def on_transposed(node: Node) -> Node:
-        if node.op != "MatMul" or node.outputs != [tf.float32] or _is_transposed(node):
+        if node.op != "MatMul" or node.outputs != [tf.float32]:
             return node
         rows, weights = node.inputs
         maker = loop.maker(loop.source(weights))
         is_read = maker is not None and maker.op == "ReadVariableOp" and reads_are_invariant
         outer = loop.invariant(maker.inputs[0] if maker and is_read else weights)
-        if outer is None or not _has_aliasing_rows(program, graph, outer):
+        if outer is None or not _is_faster_the_other_way(node, _width(program, graph, outer)):
             return node
-        attrs = node.attrs | {"transpose_b": AttrValue(b=True)}
+        attrs = node.attrs | {"transpose_b": AttrValue(b=not _is_transposed(node))}
         after = [*node.after, *([] if weights in loop.body.arguments else [weights.node])]
         return dataclasses.replace(node, inputs=[rows, passed_in(outer)], attrs=attrs, after=after)
 
@@ -60,11 +65,16 @@ def _hoist(program: Program, loop: LoopView, graph: tf.Graph) -> list[Node]:
     return nodes.made
 
 
-def _has_aliasing_rows(program: Program, graph: tf.Graph, weights: Ref) -> bool:
+def _is_faster_the_other_way(matmul: Node, width: int | None) -> bool:
+    if not kernels.are_onednn_avx2():
+        return _is_transposed(matmul)
+    return not _is_transposed(matmul) and width is not None and width % ALIASING_WIDTH == 0
+
+
+def _width(program: Program, graph: tf.Graph, weights: Ref) -> int | None:
     spec = program.variables().get(weights)
     shape = tf.TensorShape(spec.shape) if spec else shape_in(graph, weights)
-    width = shape.as_list()[-1] if shape.rank == 2 else None
-    return width is not None and width % ALIASING_WIDTH == 0
+    return shape.as_list()[-1] if shape.rank == 2 else None
 
 
 def _is_transposed(matmul: Node) -> bool:
