@@ -44,6 +44,11 @@ def run(program):
         return [each.numpy() for each in function_writer.lift(program).run({})]
 
 
+def unfoldable(values):
+    """Grappler would compute a function of constants beforehand, and XLA would never run."""
+    return tf.random.shuffle(np.stack([values, values]))[0]
+
+
 def gelu(x):
     return x * 0.5 * (1 + tf.tanh(0.79788 * (x + 0.044715 * tf.pow(x, 3))))
 
@@ -74,7 +79,7 @@ BINARY = [
 def test_a_random_graph_and_its_gradients_match_a_session(eagerly_fused, seed):
     rng = random.Random(seed)
     with tf.Graph().as_default(), tf.Session() as session:
-        inputs = [tf.constant(x) for x in np.random.RandomState(seed).randn(3, 6, 6).astype("f")]
+        inputs = [unfoldable(x) for x in np.random.RandomState(seed).randn(3, 6, 6).astype("f")]
         pool = list(inputs)
         for _ in range(25):
             operands = rng.choices(pool[-6:], k=rng.randint(1, 2))
@@ -92,20 +97,23 @@ def test_a_random_graph_and_its_gradients_match_a_session(eagerly_fused, seed):
 
 def test_nan_and_infinity_come_through(eagerly_fused):
     with tf.Graph().as_default(), tf.Session() as session:
-        x = tf.constant([np.nan, np.inf, -np.inf, 0, 1] * 8) * 1.5
-        ways = tf.nn.relu, tf.tanh, tf.sqrt, tf.sigmoid, tf.nn.softmax, tf.reduce_sum, tf.log
+        x = unfoldable(np.float32([np.nan, np.inf, -np.inf, 0, 1] * 8)) * 1.5
+        ways = tf.nn.relu, tf.tanh, tf.sqrt, tf.sigmoid, tf.reduce_sum, tf.log
         results = [way(x) + 1 for way in (*ways, lambda x: x * 0, lambda x: x - x, lambda x: x / x)]
         ways = tf.nn.relu6, tf.nn.leaky_relu, tf.nn.elu, tf.nn.softplus
         results += [way(x) + 1 for way in ways]
         results += [way(tf.ones([40]) * 2, x) + 1 for way in (tf.maximum, tf.minimum)]
         expected = session.run(results)
+        # A Session is no guide here: oneDNN's softmax for AVX-512 turns some of these into zeros.
+        results.append(tf.nn.softmax(x) + 1)
+        expected.append(np.full(40, np.nan))
     for actual, wanted in zip(run(fused(results)), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-6)
 
 
 def test_an_epsilon_is_not_folded_away(eagerly_fused):
     with tf.Graph().as_default():
-        rest = 1 - tf.sigmoid(tf.constant([50.0] * 40))
+        rest = 1 - tf.sigmoid(unfoldable(np.full(40, 50, "f")))
         program = fused([tf.log(rest + 1e-8) + rest])
     assert any(node.op == "PartitionedCall" for node in program.nodes)
     np.testing.assert_allclose(run(program)[0], np.log(1e-8), 1e-6)
@@ -113,7 +121,7 @@ def test_an_epsilon_is_not_folded_away(eagerly_fused):
 
 def test_what_xla_refuses_stays_outside(eagerly_fused):
     with tf.Graph().as_default():
-        x = tf.raw_ops.Cast(x=tf.range(40), DstT=tf.float32, Truncate=True)
+        x = tf.raw_ops.Cast(x=unfoldable(np.arange(40, dtype="i")), DstT=tf.float32, Truncate=True)
         program = fused([x * 2 + 1])
     np.testing.assert_array_equal(run(program)[0], np.arange(40) * 2 + 1)
 
