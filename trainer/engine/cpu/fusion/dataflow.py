@@ -11,12 +11,13 @@ from tpu_trainer.engine.ir.program import Node, Program, Ref, Shape
 ShapeOf = Callable[[Ref], Shape | None]  # None unless it is static.
 
 VIEWS = frozenset({"ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"})
-# `Maximum` and `Minimum` are left out, because XLA's would hide a NaN in their second operand.
+# `Maximum` and `Minimum` are left out, because XLA's would hide a NaN in their second operand. So
+# would `Relu6`, in TensorFlow 2.20.
 ELEMENTWISE = VIEWS | {
     "Abs", "Add", "AddN", "AddV2", "BiasAdd", "Cast", "Div", "DivNoNan", "Elu", "EluGrad", "Equal",
     "Erf", "Exp", "Floor", "Greater", "GreaterEqual", "LeakyRelu", "LeakyReluGrad", "Less",
     "LessEqual", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Mul", "Neg", "NotEqual",
-    "Pow", "RealDiv", "Reciprocal", "Relu", "Relu6", "Relu6Grad", "ReluGrad", "Rsqrt", "RsqrtGrad",
+    "Pow", "RealDiv", "Reciprocal", "Relu", "Relu6Grad", "ReluGrad", "Rsqrt", "RsqrtGrad",
     "Select", "SelectV2", "Sigmoid", "SigmoidGrad", "Softplus", "Sqrt", "SqrtGrad", "Square",
     "SquaredDifference", "Sub", "Tanh", "TanhGrad",
 }  # fmt: skip
