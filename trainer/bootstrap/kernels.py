@@ -1,5 +1,6 @@
 """Which of its CPU kernels TensorFlow uses. It decides once, as it loads."""
 
+import functools
 import os
 import pathlib
 import platform
@@ -42,6 +43,7 @@ def are_onednn_avx2() -> bool:
     return _processor_features() & {"avx2", "avx512f"} == {"avx2"}
 
 
-def _processor_features() -> set[str]:
+@functools.cache
+def _processor_features() -> frozenset[str]:
     described = pathlib.Path("/proc/cpuinfo")
-    return set(described.read_text().split()) if described.exists() else set()
+    return frozenset(described.read_text().split() if described.exists() else ())
